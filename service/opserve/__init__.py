@@ -1,0 +1,1 @@
+"""An ONNX inference server, its client and its graph builder."""

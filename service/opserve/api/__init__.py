@@ -1,0 +1,1 @@
+"""HTTP: routes, access rules and limits. The one place that knows status codes."""

@@ -1,0 +1,1 @@
+"""Where models come from: stored versions and model folders."""

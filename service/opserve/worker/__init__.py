@@ -1,0 +1,1 @@
+"""The process that hosts one model or one build, and the handle on it."""

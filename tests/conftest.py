@@ -1,0 +1,33 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import hypothesis
+import pytest
+
+from support.servers import Server
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """A server with default settings, shared by all tests: give models names of your own."""
+    with Server(tmp_path_factory.mktemp("server")) as running:
+        yield running
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    """Starts servers with the given flags. They share one store, and stop with the test."""
+    started = []
+
+    def start(*flags, **options):
+        started.append(Server(tmp_path, *flags, **options))
+        return started[-1]
+
+    yield start
+    for running in started:
+        running.stop()
