@@ -1,0 +1,1 @@
+"""Decides from a graph alone whether the rows of a batch stay independent."""
