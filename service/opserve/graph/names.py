@@ -1,0 +1,28 @@
+"""Names for nodes, so that a problem or a timing can always say which node it means."""
+
+import onnx
+
+from opserve.graph.traversal import all_nodes
+
+
+def name_nodes(model: onnx.ModelProto) -> int:
+    """Gives unnamed and doubly named nodes unique names, in place, and returns how many it named.
+
+    A new name is the old one, or else the op type, and the node's position in the file: `Relu_2`.
+    The first node with a given name keeps it, so the same file always gets the same names.
+    """
+    nodes = list(all_nodes(model))
+    taken = {node.name for node in nodes}
+    kept = set()
+    named = 0
+    for position, node in enumerate(nodes):
+        if node.name and node.name not in kept:
+            kept.add(node.name)
+            continue
+        name = f"{node.name or node.op_type}_{position}"
+        while name in taken:
+            name += "_"
+        node.name = name
+        taken.add(name)
+        named += 1
+    return named

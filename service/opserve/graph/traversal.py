@@ -1,0 +1,61 @@
+"""Walks over a model that miss nothing: subgraphs, functions and attributes included."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """The graphs in the node's own attributes, such as the branches of an If."""
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Each node, followed by the nodes of its subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from nested_nodes(graph.node)
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    yield from nested_nodes(model.graph.node)
+    for function in model.functions:
+        yield from nested_nodes(function.node)
+
+
+def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every tensor that the runtime may load."""
+    yield from _graph_tensors(model.graph)
+    for function in model.functions:
+        yield from _attribute_tensors(function.attribute_proto)
+        for node in function.node:
+            yield from _attribute_tensors(node.attribute)
+
+
+def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    for node in graph.node:
+        yield from _attribute_tensors(node.attribute)
+
+
+def _attribute_tensors(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+    # An attribute's declared type is not trusted: a file may fill any field.
+    for attribute in attributes:
+        for _, value in attribute.ListFields():
+            if isinstance(value, onnx.TensorProto):
+                yield value
+            elif isinstance(value, onnx.GraphProto):
+                yield from _graph_tensors(value)
+            elif isinstance(value, onnx.SparseTensorProto):
+                yield from (value.values, value.indices)
+        yield from attribute.tensors
+        for graph in attribute.graphs:
+            yield from _graph_tensors(graph)
+        for sparse in attribute.sparse_tensors:
+            yield from (sparse.values, sparse.indices)

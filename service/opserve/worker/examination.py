@@ -1,0 +1,108 @@
+"""What can be learnt about a model file before it has a session, and why a session was refused.
+
+The session decides what is valid. So a model that loads pays only for the quick checks, and the
+search for every unsupported op starts once the runtime has refused it.
+"""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from opserve.errors import Forbidden, InvalidModel, OpserveError, Problem, invalid_model
+from opserve.graph.names import name_nodes
+from opserve.graph.traversal import all_nodes
+from opserve.signature import Signature
+from opserve.worker.model_files import find_external_data, read_model
+from opserve.worker.op_support import read_opsets, support_problems
+from opserve.worker.ports import read_signature, type_warnings, without_defaults
+from opserve.worker.runtime_errors import known_cause, plain_text
+from opserve.worker.static_checks import check_statically
+from opserve_ops.declarations import OpError
+from opserve_ops.kernels import read_kernels
+
+_FIRST_IR_WITH_DEFAULTS = 4
+
+# The runtime's words for what `support_problems` finds.
+_SUPPORT_REFUSALS = {
+    "unsupported_ir_version": "Unsupported model IR version",
+    "unsupported_opset": "is till opset",
+    "missing_opset": "Missing opset in the model",
+    "unknown_op": "No Op registered|is not a registered function/op|No opset import for domain",
+    "op_needs_opset": "No Op registered|is not a registered function/op",
+    "no_kernel": "Could not find an implementation",
+}
+_NAMED_NODE = re.compile(r"""In Node, \("(.*?)", |[Nn]ode \((.*?)\)[ .:]|node with name '(.*)'|Node:(\S+)""")
+
+
+@dataclass
+class Examination:
+    model: onnx.ModelProto  # nodes named, external data not loaded
+    problems: list[Problem]  # warnings
+    signature: Signature
+    opsets: dict[str, int]
+    op_counts: dict[str, int]
+    size_bytes: int
+    files: list[str]  # the model and its external data, relative to the model's folder
+
+
+def examine(path: Path, *, allow_kernels: bool) -> Examination:
+    """Raises InvalidModel for a file that must not reach the runtime, and Forbidden for its kernels."""
+    model = read_model(path)
+    name_nodes(model)
+    _check_kernels(model, allow_kernels)
+    external = find_external_data(model, path.parent)
+    inferred, warnings = check_statically(model)
+    if external.problems:
+        raise invalid_model([*external.problems, *support_problems(model), *warnings])
+    signature = read_signature(model.graph, inferred)
+    if model.ir_version < _FIRST_IR_WITH_DEFAULTS:
+        signature = without_defaults(signature, model.graph)
+    files = [path.name, *external.extents]
+    return Examination(
+        model=model,
+        problems=warnings + type_warnings(signature),
+        signature=signature,
+        opsets=read_opsets(model.opset_import),
+        op_counts=dict(Counter(node.op_type for node in all_nodes(model)).most_common()),
+        size_bytes=sum((path.parent / file).stat().st_size for file in files),
+        files=files,
+    )
+
+
+def explain_refusal(examination: Examination, error: Exception) -> InvalidModel:
+    """Every problem with a model for which registering ops or creating a session raised `error`."""
+    errors = support_problems(examination.model)
+    if not any(re.search(_SUPPORT_REFUSALS[problem.code], str(error)) for problem in errors):
+        errors.insert(0, _refusal(examination.model, error))
+    at_fault = {problem.node for problem in errors}
+    warnings = [problem for problem in examination.problems if problem.node not in at_fault]
+    return invalid_model(errors + warnings)
+
+
+def _check_kernels(model: onnx.ModelProto, allowed: bool) -> None:
+    try:
+        kernels = read_kernels(model)
+    except OpError as error:
+        raise invalid_model([Problem("error", "invalid_kernel", str(error))]) from None
+    if kernels and not allowed:
+        raise Forbidden(
+            f"The model carries OpenCL kernels ({', '.join(kernels)}), which are code that runs "
+            "on the server: start it with --allow-kernels if you trust them.",
+            code="kernels_not_allowed",
+        )
+
+
+def _refusal(model: onnx.ModelProto, error: Exception) -> Problem:
+    if isinstance(error, OpError | OpserveError):
+        return Problem("error", "invalid_kernel", str(error))
+    code, reason = known_cause(error) or ("session_refused", plain_text(str(error)))
+    found = _NAMED_NODE.search(str(error))
+    name = found[found.lastindex or 0] if found else None
+    node = next((node for node in all_nodes(model) if node.name == name), None)
+    if node is None:
+        return Problem("error", code, f"ONNX Runtime cannot load the model: {reason}")
+    message = f"ONNX Runtime cannot load node '{node.name}' ({node.op_type}): {reason}"
+    return Problem("error", code, message, node.name, node.op_type)

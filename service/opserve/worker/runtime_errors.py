@@ -1,0 +1,91 @@
+"""ONNX Runtime's error messages, reduced to what a client can use."""
+
+import re
+
+from opserve.errors import Problem
+
+_LONGEST_TEXT = 1000
+
+_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
+# A failure inside a subgraph repeats this, from the outermost node inwards.
+_FAILED_NODE = re.compile(
+    r"Non-zero status code returned while running (?P<op>\S+) node\. Name:'(?P<node>.*?)' Status Message: "
+)
+_SOURCE_LINE = re.compile(r"(?<!\S)[\w./+-]+\.(?:cc|cpp|cu|h|hpp):\d+:? ")
+_BARE_FUNCTION = re.compile(r"(?:\w+|operator\(\)) (?!was false)")
+_SIGNATURE_START = re.compile(r"(?:[\w:<>,*&\[\] ]+ )?[*&]?[\w:<>,~ ]*::[\w~<]")
+_FAILED_CONDITION = re.compile(r"^.*? was false\. (?=\S)", re.DOTALL)
+_NOISE = re.compile(
+    r"Load model from .*? failed:|Exception during (?:initialization|loading): |This is an invalid model\. "
+    r"|Invalid model\. |Fatal error: |\[(?:Shape|Type)InferenceError\] |Inference error\(s\): |^Error:? "
+)
+# Node and tensor names look like paths too (/encoder/layer.0/Add), so only real roots count.
+_PATH = re.compile(
+    r"(?<![\w./-])/(?:app|data|dev|etc|home|media|mnt|models|onnxruntime_src|opt|proc|root|run|srv|tmp|usr|var"
+    r"|work)(?:/[^\s/'\"\])]+)*/([^\s/'\"\])]+)"
+)
+
+_OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc|Cannot allocate memory")
+_REMEDIES = (
+    (
+        re.compile(r"Failed to construct locale with name:\s*([^:\s]+)"),
+        "missing_locale",
+        "the locale {} is not installed on the server: generate it there (on Debian, install the package "
+        "`locales` and run `locale-gen`), use opserve's image, or set the `locale` attribute of "
+        "StringNormalizer to C.UTF-8.",
+    ),
+    (
+        re.compile(r"Unknown Category"),
+        "unknown_category",
+        "an input holds a category that the model was not trained on: send a known one.",
+    ),
+)
+
+
+def explain_run_failure(error: Exception) -> Problem:
+    """A failed run: the node, its op, and the runtime's reason."""
+    report = str(error)
+    node = op = None
+    if failed := list(_FAILED_NODE.finditer(report)):
+        node, op, report = failed[-1]["node"] or None, failed[-1]["op"], report[failed[-1].end() :]
+    code, reason = known_cause(error) or ("run_failed", plain_text(report))
+    place = f"at node '{node}' ({op})" if node else f"at a {op} node" if op else "to run"
+    return Problem("error", code, f"The model failed {place}: {reason}", node, op)
+
+
+def known_cause(error: Exception) -> tuple[str, str] | None:
+    """A code, and a reason with its remedy, where the runtime's own words would not help."""
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        return "out_of_memory", "it needs more memory than its worker may use: raise the `memory_mb` setting."
+    for pattern, code, reason in _REMEDIES:
+        if found := pattern.search(str(error)):
+            return code, reason.format(*found.groups())
+    return None
+
+
+def plain_text(report: str) -> str:
+    """One line, without status codes, C++ source locations and signatures, or folders."""
+    before, *after = _SOURCE_LINE.split(_STATUS.sub("", report))
+    text = before + " ".join(_FAILED_CONDITION.sub("", _without_function(part)) for part in after)
+    text = " ".join(_PATH.sub(r"\1", _NOISE.sub("", text)).split())
+    if len(text) > _LONGEST_TEXT:
+        return text[:_LONGEST_TEXT] + "..."
+    return (text or "no reason was given").rstrip(".:, ") + "."
+
+
+def _without_function(text: str) -> str:
+    """Drops the function that follows a source location: a bare name, or a whole C++ signature."""
+    head = text.partition("(")[0]
+    if "::" not in head or not _SIGNATURE_START.match(head):
+        return _BARE_FUNCTION.sub("", text, count=1) if _BARE_FUNCTION.match(text) else text
+    depth = 0
+    for position in range(len(head), len(text)):
+        depth += (text[position] in "([") - (text[position] in ")]")
+        rest = text[position + 1 :]
+        if (
+            depth == 0
+            and text[position] == " "
+            and not rest.startswith(("const ", "const:", "[with ", "mutable"))
+        ):
+            return rest
+    return text

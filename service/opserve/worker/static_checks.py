@@ -1,0 +1,86 @@
+"""ONNX's checker and shape inference. Both refuse models that run well, so they only ever warn."""
+
+import math
+import re
+
+import onnx
+
+from opserve.errors import Problem
+from opserve.graph.traversal import all_tensors
+from opserve.worker.runtime_errors import plain_text
+
+# Shape inference reads small tensors (shapes, axes, pads) and needs only the type of any other.
+_LARGEST_KEPT = 1024
+_MOST_WARNINGS = 20
+_REFUSALS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError)
+_INFERENCE_FAILURE = re.compile(r"\(op_type:(?P<op>[^,()]*), node name: (?P<node>.*?)\): (?=\[)")
+
+
+def check_statically(model: onnx.ModelProto) -> tuple[onnx.GraphProto, list[Problem]]:
+    """The graph, without weights and with what types could be inferred, and the warnings."""
+    outline = _without_weights(model).SerializeToString()
+    warnings = _checker_warnings(outline)
+    try:
+        return onnx.shape_inference.infer_shapes(outline, check_type=True, strict_mode=True).graph, warnings
+    except _REFUSALS as error:
+        warnings += _inference_warnings(str(error))
+    try:
+        return onnx.shape_inference.infer_shapes(outline).graph, warnings
+    except _REFUSALS:
+        return onnx.ModelProto.FromString(outline).graph, warnings
+
+
+def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in which weights are inputs. Copying them would take most of the checks' time."""
+    source = model.graph
+    graph = onnx.GraphProto(
+        name=source.name or "graph",
+        node=source.node,
+        input=source.input,
+        output=source.output,
+        value_info=source.value_info,
+        sparse_initializer=source.sparse_initializer,
+    )
+    inputs = {value.name for value in source.input}
+    for tensor in source.initializer:
+        if math.prod(tensor.dims) <= _LARGEST_KEPT and tensor.data_location != onnx.TensorProto.EXTERNAL:
+            graph.initializer.append(tensor)
+        elif tensor.name not in inputs:
+            graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    outline = onnx.ModelProto(
+        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions, graph=graph
+    )
+    for tensor in all_tensors(outline):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = "#"  # the checker looks for any other location in the working directory
+    return outline
+
+
+def _checker_warnings(outline: bytes) -> list[Problem]:
+    try:
+        onnx.checker.check_model(outline)
+    except _REFUSALS as error:
+        text, _, context = str(error).partition("==> Context:")
+        where = re.findall(r"(?i)name: (.*?) OpType: (\w+)", context or text)
+        node, op = where[0] if where else (None, None)
+        message = f"The ONNX checker objects, so other tools may refuse the model: {plain_text(text)}"
+        return [Problem("warning", "checker", message, node, op)]
+    return []
+
+
+def _inference_warnings(report: str) -> list[Problem]:
+    warnings = []
+    for line in report.splitlines():
+        found = list(_INFERENCE_FAILURE.finditer(line))
+        text = line[found[-1].end() :] if found else line
+        if not text.strip() or "from external tensors" in text:
+            continue
+        # A node that fails leaves its outputs untyped, and then every node after it fails too.
+        if warnings and re.search(r"expected to have (tensor )?type|but instead is null|type was null", text):
+            continue
+        node, op = (found[-1]["node"], found[-1]["op"]) if found else (None, None)
+        place = f" at node '{node}' ({op})" if node else ""
+        message = f"Shape inference disagrees with the model{place}: {plain_text(text)}"
+        warnings.append(Problem("warning", "shape_inference", message, node, op))
+    return warnings[:_MOST_WARNINGS]
