@@ -1,0 +1,152 @@
+"""A store in an S3 bucket, with a local cache of the versions that this server has used."""
+
+import os
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+import obstore
+from obstore.exceptions import AlreadyExistsError, BaseError
+from obstore.store import S3Store
+
+from opserve.errors import OpserveError
+from opserve.store import disk
+from opserve.store.objects import DamagedFile, Objects
+from opserve.store.records import StoredFile
+
+_UPLOAD = re.compile(f"files/[^/]+/{disk.RANDOM_NAME}(?=/)")
+_PART_BYTES = 8 * 1024 * 1024  # S3 takes 10,000 parts, so a file may have 78 GiB
+_PARTS_AT_ONCE = 4
+_CREATE_ATTEMPTS = 3
+
+
+class BucketObjects(Objects):
+    readers = 16
+
+    def __init__(self, url: str, cache: Path) -> None:
+        super().__init__()
+        self._url = url
+        self._cache = cache
+        self._staging = cache / "staging"
+        self._store: S3Store | None = None
+        self._cache_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def _connect(self) -> S3Store:
+        """The endpoint, the region and the keys come from the usual AWS_* variables."""
+        if self._store is None:
+            plain_http = any(
+                value.startswith("http://")
+                for name, value in os.environ.items()
+                if name.startswith("AWS_ENDPOINT")
+            )
+            self._store = S3Store.from_url(
+                self._url,
+                # A large file may take long, so it is silence that ends a request. Clients are waiting, so
+                # an outage is reported in seconds rather than after obstore's three minutes of retries.
+                client_options={
+                    "allow_http": plain_http,
+                    "connect_timeout": "3s",
+                    "read_timeout": "10s",
+                    "timeout": "1h",
+                },
+                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
+            )
+        return self._store
+
+    def create(self, key: str, content: bytes) -> bool:
+        # A failed request may have been carried out, and a race may be lost with a reset connection
+        # instead of a refusal. Only reading the key back tells.
+        for attempts_left in reversed(range(_CREATE_ATTEMPTS)):
+            with self._explained():
+                try:
+                    obstore.put(self._connect(), key, content, mode="create", use_multipart=False)
+                    return True
+                except BaseError as error:
+                    if (found := self.read(key)) is not None:
+                        return found == content
+                    # S3 also refuses while a rival's write is under way; the caller comes back.
+                    if not attempts_left and not isinstance(error, AlreadyExistsError):
+                        raise
+        return False
+
+    def hint(self, key: str, content: bytes) -> None:
+        with self._explained():
+            obstore.put(self._connect(), key, content)
+
+    def remove(self, keys: Sequence[str]) -> None:
+        if keys:
+            with self._explained():
+                obstore.delete(self._connect(), list(keys))
+
+    def new_staging(self) -> Path:
+        with disk.explained():
+            (folder := self._staging / disk.random_name()).mkdir(parents=True)
+        return folder
+
+    def put_upload(self, upload: str, folder: Path, files: Sequence[StoredFile]) -> None:
+        with self._explained():
+            for file in files:
+                key, source = f"{upload}/{file.path}", folder / file.path
+                obstore.put(
+                    self._connect(), key, source, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE
+                )
+        with suppress(OSError):  # it only saves a download
+            disk.link_files(folder, (file.path for file in files), self._cache / upload)
+
+    def fetch_upload(self, upload: str, files: Sequence[StoredFile], *, cached: bool = True) -> Path:
+        folder = self._cache / upload
+        with self._cache_locks[upload], disk.explained():
+            for file in files:
+                if not cached or disk.first_damaged(folder, [file]):
+                    self._download(f"{upload}/{file.path}", file)
+        return folder
+
+    def _download(self, key: str, file: StoredFile) -> None:
+        """Replaces the cached file in one step, so a session that has the old one mapped is not disturbed."""
+        staging = self.new_staging()
+        try:
+            draft, target = staging / file.path, self._cache / key
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            with draft.open("wb") as output:
+                output.writelines(self._stream(key, file))
+            if disk.first_damaged(staging, [file]):
+                raise DamagedFile(file.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(target)
+        finally:
+            disk.remove(staging)
+
+    def _stream(self, key: str, file: StoredFile) -> Iterator[bytes]:
+        with self._explained():
+            try:
+                yield from obstore.get(self._connect(), key).stream(_PART_BYTES)
+            except FileNotFoundError:
+                raise DamagedFile(file.path) from None
+
+    def remove_upload(self, upload: str) -> None:
+        self.forget_upload(upload)
+        with suppress(OpserveError):  # what stays is litter for a later sweep
+            self.remove([listed.key for listed in self.list_under(upload)])
+
+    def forget_upload(self, upload: str) -> None:
+        disk.remove(self._cache / upload)
+        self._cache_locks.pop(upload, None)
+
+    def old_uploads(self, seconds: float) -> set[str]:
+        copies = self._cache.glob(f"files/*/{disk.RANDOM_NAME}")
+        old = {str(path.relative_to(self._cache)) for path in copies if disk.untouched(path, seconds)}
+        recent: set[str] = set()
+        for listed in self.list_under("files"):
+            if found := _UPLOAD.match(listed.key):
+                (old if listed.age > seconds else recent).add(found[0])
+        return old - recent
+
+    def staging_folders(self) -> list[Path]:
+        return [self._staging]
+
+    def make_room(self) -> None:
+        """A bucket keeps no reserve."""

@@ -1,0 +1,124 @@
+"""A store in a folder. obstore never calls fsync, and a file must be on disk before its name is."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from obstore.store import LocalStore
+
+from opserve.store import disk
+from opserve.store.objects import DamagedFile, Objects
+from opserve.store.records import StoredFile
+
+_RESERVE_BYTES = 64 * 1024
+
+
+class LocalObjects(Objects):
+    def __init__(self, root: Path, cache: Path) -> None:
+        super().__init__()
+        self._root = root.absolute()
+        self._staging = self._root / "staging"
+        self._spare_staging = cache / "staging"  # so that a server with a read-only store can still validate
+        self._reserve = self._root / "reserve"
+        self._store: LocalStore | None = None
+
+    def _connect(self) -> LocalStore:
+        if self._store is None:
+            self._root.stat()
+            self._store = LocalStore(self._root)
+        return self._store
+
+    def create(self, key: str, content: bytes) -> bool:
+        target, draft = self._root / key, self._staging / disk.random_name()
+        with disk.explained():
+            try:
+                self._make_staging_folder()
+                draft.write_bytes(content)
+                disk.sync(draft)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    os.link(draft, target)
+                except FileExistsError:
+                    # NFS reports this for a link that it made, if its first reply was lost.
+                    if target.read_bytes() != content:
+                        return False
+                self._sync_folders([key])
+            finally:
+                disk.remove(draft)
+        return True
+
+    def hint(self, key: str, content: bytes) -> None:
+        draft = self._staging / disk.random_name()
+        with disk.explained():
+            try:
+                (self._root / key).parent.mkdir(exist_ok=True)
+                draft.write_bytes(content)
+                draft.replace(self._root / key)
+            finally:
+                disk.remove(draft)
+
+    def remove(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            disk.remove(self._root / key)
+
+    def new_staging(self) -> Path:
+        name = disk.random_name()
+        with disk.explained():
+            try:
+                self._make_staging_folder()
+                (folder := self._staging / name).mkdir()
+            except OSError as error:
+                if error.errno not in disk.READ_ONLY:
+                    raise
+                (folder := self._spare_staging / name).mkdir(parents=True)
+        return folder
+
+    def put_upload(self, upload: str, folder: Path, files: Sequence[StoredFile]) -> None:
+        keys = [f"{upload}/{file.path}" for file in files]
+        with disk.explained():
+            self._keep_reserve()
+            disk.link_files(folder, (file.path for file in files), self._root / upload)
+            for key in keys:
+                disk.sync(self._root / key)
+            self._sync_folders(keys)
+
+    def fetch_upload(self, upload: str, files: Sequence[StoredFile], *, cached: bool = True) -> Path:
+        with self._explained():
+            damaged = disk.first_damaged(self._root / upload, files)
+        if damaged:
+            raise DamagedFile(damaged.path)
+        return self._root / upload
+
+    def remove_upload(self, upload: str) -> None:
+        disk.remove(self._root / upload)
+
+    def forget_upload(self, upload: str) -> None:
+        """Files are served where they lie, so there is no copy."""
+
+    def old_uploads(self, seconds: float) -> set[str]:
+        folders = self._root.glob(f"files/*/{disk.RANDOM_NAME}")
+        return {str(path.relative_to(self._root)) for path in folders if disk.untouched(path, seconds)}
+
+    def staging_folders(self) -> list[Path]:
+        return [self._staging, self._spare_staging]
+
+    def make_room(self) -> None:
+        disk.remove(self._reserve)
+
+    def _keep_reserve(self) -> None:
+        with suppress(FileNotFoundError):
+            if self._reserve.stat().st_size == _RESERVE_BYTES:
+                return
+        self.hint(self._reserve.name, os.urandom(_RESERVE_BYTES))  # random, or a file system may compress it
+
+    def _make_staging_folder(self) -> None:
+        missing = [folder for folder in self._staging.parents if not folder.exists()]
+        self._staging.mkdir(parents=True, exist_ok=True)
+        for folder in missing:
+            disk.sync(folder.parent)
+
+    def _sync_folders(self, keys: Sequence[str]) -> None:
+        """Every folder above the keys, since the writer that made one may not have synced it yet."""
+        for folder in {parent for key in keys for parent in Path(key).parents}:
+            disk.sync(self._root / folder)

@@ -1,0 +1,113 @@
+"""What the store needs from a folder or a bucket. Reading is common to both; writing is not."""
+
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import obstore
+from obstore import exceptions
+from obstore.store import ObjectStore
+
+from opserve.errors import Unavailable
+from opserve.store.records import StoredFile
+
+log = logging.getLogger(__name__)
+
+
+class Listed(NamedTuple):
+    key: str
+    age: float  # seconds
+
+
+class DamagedFile(Exception):
+    """Its argument is the path of a file that is missing or does not match its hash."""
+
+
+class Objects(ABC):
+    """Keys are paths with slashes. An upload is a key under which one version's files lie."""
+
+    readers = 1  # how many reads at once are worth their threads
+
+    def __init__(self) -> None:
+        self._failing = False
+
+    def read(self, key: str) -> bytes | None:
+        with self._explained():
+            try:
+                return bytes(obstore.get(self._connect(), key).bytes())
+            except FileNotFoundError:
+                return None
+
+    def list_under(self, prefix: str) -> list[Listed]:
+        with self._explained():
+            try:
+                found = obstore.list(self._connect(), prefix).collect()
+            except FileNotFoundError:
+                return []
+        now = time.time()
+        return [Listed(item["path"], now - item["last_modified"].timestamp()) for item in found]
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """obstore's messages hold addresses and paths, so they go to the log, once for each outage."""
+        try:
+            yield
+        except (exceptions.BaseError, OSError) as error:
+            if not self._failing:
+                log.warning("The store failed: %s", str(error).partition("\n\nDebug source")[0])
+            self._failing = True
+            raise Unavailable(
+                "The store cannot be reached or refuses this server: see the server's log, and try again.",
+                code="store_unavailable",
+            ) from error
+        self._failing = False
+
+    @abstractmethod
+    def _connect(self) -> ObjectStore:
+        """Raises FileNotFoundError while the store has not been made."""
+
+    @abstractmethod
+    def create(self, key: str, content: bytes) -> bool:
+        """Writes all or nothing, durably, unless the key is taken. True if it now holds `content`."""
+
+    @abstractmethod
+    def hint(self, key: str, content: bytes) -> None:
+        """Writes something that the store can do without, so not durably."""
+
+    @abstractmethod
+    def remove(self, keys: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def new_staging(self) -> Path:
+        """Makes an empty local folder, from which `put_upload` is cheap."""
+
+    @abstractmethod
+    def put_upload(self, upload: str, folder: Path, files: Sequence[StoredFile]) -> None:
+        """Stores the files durably."""
+
+    @abstractmethod
+    def fetch_upload(self, upload: str, files: Sequence[StoredFile], *, cached: bool = True) -> Path:
+        """A local folder with the files, just checked against their hashes. Raises DamagedFile."""
+
+    @abstractmethod
+    def remove_upload(self, upload: str) -> None: ...
+
+    @abstractmethod
+    def forget_upload(self, upload: str) -> None:
+        """Drops any local copy of an upload that another server has removed."""
+
+    @abstractmethod
+    def old_uploads(self, seconds: float) -> set[str]:
+        """The uploads, and local copies of uploads, in which nothing has been written for that long."""
+
+    @abstractmethod
+    def staging_folders(self) -> list[Path]:
+        """Where `new_staging` makes its folders."""
+
+    @abstractmethod
+    def make_room(self) -> None:
+        """Frees enough of a full disk to record a deletion."""

@@ -1,0 +1,306 @@
+"""Stored versions and settings, shared by any number of servers. docs/store.md describes the format."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from opserve.errors import BadRequest, Conflict, NotFound, OpserveError, Unavailable
+from opserve.store import disk
+from opserve.store.bucket import BucketObjects
+from opserve.store.history import Entry, History
+from opserve.store.local import LocalObjects
+from opserve.store.log import ModelLog
+from opserve.store.names import check_file_name, check_model_name, is_model_name
+from opserve.store.notices import Notices
+from opserve.store.objects import DamagedFile, Objects
+from opserve.store.records import ModelRecord, StoredFile, StoredVersion
+
+log = logging.getLogger(__name__)
+
+FORMAT = b"opserve store, format 1\n"
+LITTER_SECONDS = 6 * 3600.0
+_NOTHING = History()
+
+
+class Store:
+    """Every method blocks, and may be called from any thread."""
+
+    def __init__(self, location: str, cache: Path) -> None:
+        self._objects = _open(location, cache)
+        self._notices = Notices(self._objects)
+        self._format_checked = False
+        self._logs: dict[str, ModelLog] = {}  # by name in lower case, so that such names collide
+        self._polling = threading.Lock()
+        self._unread: dict[str, int] = {}
+        self._reported: dict[str, History] = {}
+        self._faults: dict[str, str] = {}
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """An empty local folder for one upload."""
+        folder = self._objects.new_staging()
+        try:
+            yield folder
+        except OSError as error:
+            if error.errno in disk.NO_SPACE:
+                raise disk.explain(error) from error
+            raise
+        finally:
+            disk.remove(folder)
+
+    def add_version(
+        self, name: str, folder: Path, files: Sequence[str], info: dict[str, Any], *, activate: bool
+    ) -> tuple[ModelRecord, int, bool]:
+        """Returns the record, the version's number, and False if the files equal the newest version's."""
+        check_model_name(name)
+        for path in files:
+            check_file_name(path)
+        with disk.explained():
+            stored = tuple(disk.describe(folder, path) for path in sorted(set(files)))
+        self._check_format(create=True)
+        history = self._log(name).catch_up()
+        _check_spelling(history, name)
+        twin = history.twin(stored)
+        if twin and self._is_intact(name, twin):
+            history = self._append(name, lambda now: _activation(now, activate) if now.twin(stored) else None)
+            if history.twin(stored):
+                return history.record(name), max(history.versions), False
+
+        with self._upload(name, folder, stored) as (upload, deadline):
+
+            def decide(now: History) -> Entry | None:
+                if now.twin(stored) not in (None, twin):  # another writer has just stored the same files
+                    return _activation(now, activate)
+                if time.time() > deadline:
+                    raise Unavailable("Storing the model took hours: upload it again.", code="store_too_slow")
+                return {
+                    "action": "add",
+                    "version": now.last_number + 1,
+                    "activate": activate or not now.versions,
+                    "upload": upload,
+                    "files": [asdict(file) for file in stored],
+                    "info": info,
+                }
+
+            history = self._append(name, decide)
+        return history.record(name), max(history.versions), upload in history.uploads
+
+    def change_settings(self, name: str, changes: Mapping[str, Any]) -> ModelRecord:
+        """None restores a default. The model need not be stored: a folder's models have settings too."""
+
+        def decide(now: History) -> Entry | None:
+            wanted = changes.get("default_version")
+            if wanted is not None and now.versions and wanted not in now.versions:
+                raise _no_such_version(now, wanted)
+            if all(now.settings.get(key) == value for key, value in changes.items()):
+                return None
+            return {"action": "set", "settings": dict(changes)}
+
+        check_model_name(name)
+        self._check_format(create=True)
+        return self._append(name, decide).record(name)
+
+    def delete(self, name: str, version: int | None) -> ModelRecord:
+        """Deletes one version, or all. The settings go with the last one."""
+        doomed: set[str] = set()
+
+        def decide(now: History) -> Entry:
+            if not now.exists:
+                raise _no_such_model(name)
+            if version is not None and version not in now.versions:
+                raise _no_such_version(now, version)
+            doomed.update(now.uploads)
+            return {"action": "delete", "version": version}
+
+        if self.read(name) is None:
+            raise _no_such_model(name)
+        try:
+            history = self._append(name, decide)
+        except Unavailable as error:
+            if error.code != "disk_full":
+                raise
+            self._objects.make_room()
+            history = self._append(name, decide)
+        for upload in doomed - history.uploads:
+            self._objects.remove_upload(_upload_key(name, upload))
+        return history.record(name)
+
+    def read(self, name: str) -> ModelRecord | None:
+        """The model as it is now, or None if the store has never heard of it."""
+        if not is_model_name(name):
+            return None
+        self._check_format()
+        key = name.lower()
+        # A request for an unknown name must leave nothing behind in memory.
+        if key not in self._logs and not ModelLog(self._objects, key).has_entries():
+            return None
+        history = self._log(name).catch_up()
+        return history.record(name) if name in history.spellings else None
+
+    def changes(self) -> list[ModelRecord]:
+        """At first every model, then those that have changed since. A damaged log is logged and left out."""
+        with self._polling:
+            for key, length in self._notices.poll().items():
+                if length > self._reported.get(key, _NOTHING).sequence:
+                    self._unread[key] = length
+            if not self._unread:
+                return []
+            self._check_format()
+            histories = self._read_logs(self._unread)
+            self._unread = {}
+            return [record for key, history in histories.items() for record in self._report(key, history)]
+
+    def fetch(self, name: str, version: StoredVersion) -> Path:
+        """A local folder with model.onnx and its data, checked against their hashes. Do not write to it."""
+        try:
+            return self._objects.fetch_upload(_upload_key(name, version.upload), version.files)
+        except DamagedFile as damaged:
+            if version.upload not in self._log(name).catch_up().uploads:
+                raise NotFound(f"Version {version.number} of model '{name}' has been deleted.") from None
+            raise OpserveError(
+                f"The stored file '{damaged}' of model '{name}', version {version.number}, is missing or "
+                "does not match its hash: upload the model again.",
+                code="corrupt_file",
+            ) from None
+
+    def sweep(self) -> None:
+        """Clears what killed servers have left, once it is too old to belong to an upload in progress."""
+        self._check_format()
+        for staging in self._objects.staging_folders():
+            for path in staging.glob(disk.RANDOM_NAME):
+                if disk.untouched(path, LITTER_SECONDS):
+                    disk.remove(path)
+        self._notices.sweep()
+        old = self._objects.old_uploads(LITTER_SECONDS)
+        lengths = self._notices.all_lengths()
+        keys = {upload.split("/")[1] for upload in old}
+        histories = self._read_logs({key: lengths.get(key, 0) for key in keys if is_model_name(key)})
+        for upload in old:
+            _, key, random_name = upload.split("/")
+            if key in histories and random_name not in histories[key].uploads:
+                self._objects.remove_upload(upload)
+
+    def _check_format(self, *, create: bool = False) -> None:
+        if self._format_checked and not create:
+            return
+        found = self._objects.read("format")
+        if found is None and create:
+            found = FORMAT if self._objects.create("format", FORMAT) else self._objects.read("format")
+        if found not in (None, FORMAT):
+            raise Unavailable(
+                "The store's file 'format' names a format that this release does not know: upgrade opserve, "
+                "or give --store another place.",
+                code="store_format",
+            )
+        self._format_checked = found is not None
+
+    def _log(self, name: str) -> ModelLog:
+        key = name.lower()
+        return self._logs.get(key) or self._logs.setdefault(key, ModelLog(self._objects, key))
+
+    def _append(self, name: str, decide: Callable[[History], Entry | None]) -> History:
+        def decide_for_name(now: History) -> Entry | None:
+            _check_spelling(now, name)
+            entry = decide(now)
+            return entry and {**entry, "name": name}
+
+        history = self._log(name).append(decide_for_name)
+        if history.sequence:  # even if nothing was appended: this may repeat a request whose server died
+            self._notices.leave(name.lower(), history.sequence)
+        return history
+
+    @contextmanager
+    def _upload(self, name: str, folder: Path, files: Sequence[StoredFile]) -> Iterator[tuple[str, float]]:
+        """Stores the files, and removes them again unless the log comes to name them.
+
+        Gives their random name, and the time after which a sweep might take them before they are committed.
+        """
+        upload, deadline = disk.random_name(), time.time() + LITTER_SECONDS / 2
+        in_doubt = False
+        try:
+            self._objects.put_upload(_upload_key(name, upload), folder, files)
+            yield upload, deadline
+        except Unavailable as error:
+            in_doubt = error.code == "store_unavailable"  # the commit may still arrive
+            raise
+        finally:
+            with suppress(OpserveError):
+                if not in_doubt and upload not in self._log(name).catch_up().uploads:
+                    self._objects.remove_upload(_upload_key(name, upload))
+
+    def _is_intact(self, name: str, version: StoredVersion) -> bool:
+        """Uploading a damaged version again makes a new one, which is how a user repairs it."""
+        try:
+            self._objects.fetch_upload(_upload_key(name, version.upload), version.files, cached=False)
+        except DamagedFile:
+            return False
+        return True
+
+    def _read_logs(self, lengths: Mapping[str, int]) -> dict[str, History]:
+        """The logs that can be read, each up to at least the given length."""
+
+        def read(key: str) -> History | None:
+            try:
+                return self._log(key).read_to(lengths[key])
+            except OpserveError as error:
+                if error.code == "store_unavailable":
+                    raise
+                if self._faults.get(key) != error.message:
+                    log.error("%s", error.message)
+                self._faults[key] = error.message
+                return None
+
+        with ThreadPoolExecutor(self._objects.readers) as pool:
+            histories = dict(zip(lengths, pool.map(read, lengths), strict=True))
+        return {key: history for key, history in histories.items() if history}
+
+    def _report(self, key: str, history: History) -> list[ModelRecord]:
+        before, self._reported[key] = self._reported.get(key, _NOTHING), history
+        for upload in before.uploads - history.uploads:
+            self._objects.forget_upload(_upload_key(key, upload))
+        former_names = sorted(history.spellings - {history.name})
+        return [history.record(name) for name in (*former_names, history.name)]
+
+
+def _open(location: str, cache: Path) -> Objects:
+    scheme, separator, _ = location.partition("://")
+    if not separator:
+        return LocalObjects(Path(location).expanduser(), cache)
+    if scheme != "s3":
+        raise BadRequest(f"A store cannot be at {scheme}://: give --store a folder or s3://bucket/prefix.")
+    return BucketObjects(location, cache)
+
+
+def _upload_key(name: str, upload: str) -> str:
+    return f"files/{name.lower()}/{upload}"
+
+
+def _check_spelling(history: History, name: str) -> None:
+    if history.exists and history.name != name:
+        raise Conflict(
+            f"'{name}' differs only in case from the model '{history.name}': use that name or another.",
+            code="name_collision",
+        )
+
+
+def _activation(history: History, activate: bool) -> Entry | None:
+    """The entry, if one is needed, for an upload that equals the newest version."""
+    newest = max(history.versions)
+    if activate and (history.default_version != newest or "default_version" in history.settings):
+        return {"action": "activate", "version": newest}
+    return None
+
+
+def _no_such_model(name: str) -> NotFound:
+    return NotFound(f"No model named {name[:140]!r} is stored: see GET /models.")
+
+
+def _no_such_version(history: History, number: int) -> NotFound:
+    known = ", ".join(map(str, history.versions)) or "none"
+    return NotFound(f"Model '{history.name}' has no version {number}: its stored versions are {known}.")
