@@ -40,6 +40,7 @@ _NAMED_NODE = re.compile(r"""In Node, \("(.*?)", |[Nn]ode \((.*?)\)[ .:]|node wi
 @dataclass
 class Examination:
     model: onnx.ModelProto  # nodes named, external data not loaded
+    renamed: bool  # whether `model` has node names that the file lacks
     problems: list[Problem]  # warnings
     signature: Signature
     opsets: dict[str, int]
@@ -51,7 +52,7 @@ class Examination:
 def examine(path: Path, *, allow_kernels: bool) -> Examination:
     """Raises InvalidModel for a file that must not reach the runtime, and Forbidden for its kernels."""
     model = read_model(path)
-    name_nodes(model)
+    renamed = name_nodes(model) > 0
     _check_kernels(model, allow_kernels)
     external = find_external_data(model, path.parent)
     inferred, warnings = check_statically(model)
@@ -63,6 +64,7 @@ def examine(path: Path, *, allow_kernels: bool) -> Examination:
     files = [path.name, *external.extents]
     return Examination(
         model=model,
+        renamed=renamed,
         problems=warnings + type_warnings(signature),
         signature=signature,
         opsets=read_opsets(model.opset_import),

@@ -1,8 +1,10 @@
 """A graph's inputs and outputs as a Signature."""
 
+import re
 from dataclasses import replace
 
 import onnx
+import onnxruntime
 
 from opserve.errors import Problem
 from opserve.signature import Dimension, Port, Signature
@@ -26,6 +28,19 @@ def without_defaults(signature: Signature, graph: onnx.GraphProto) -> Signature:
     """Before IR version 4 every weight had to be listed as an input, and none can be overridden."""
     weights = {tensor.name for tensor in graph.initializer}
     return replace(signature, inputs=tuple(port for port in signature.inputs if port.name not in weights))
+
+
+def complete_signature(signature: Signature, session: onnxruntime.InferenceSession) -> Signature:
+    """Fills in the outputs that the file leaves untyped and that only the runtime can infer."""
+    types = {output.name: output.type for output in session.get_outputs()}
+
+    def complete(port: Port) -> Port:
+        element = re.fullmatch(r"tensor\((\w+)\)", types.get(port.name, ""))
+        if port.datatype != UNDEFINED or not element:
+            return port
+        return replace(port, datatype=_datatype(onnx.TensorProto.DataType.Value(element[1].upper())))
+
+    return replace(signature, outputs=tuple(map(complete, signature.outputs)))
 
 
 def type_warnings(signature: Signature) -> list[Problem]:

@@ -1,16 +1,15 @@
 """ONNX's checker and shape inference. Both refuse models that run well, so they only ever warn."""
 
-import math
 import re
 
 import onnx
 
 from opserve.errors import Problem
+from opserve.graph.outline import outline
 from opserve.graph.traversal import all_tensors
 from opserve.worker.runtime_errors import plain_text
 
-# Shape inference reads small tensors (shapes, axes, pads) and needs only the type of any other.
-_LARGEST_KEPT = 1024
+_NO_FILE = "#"  # the checker looks for any other location in the working directory
 _MOST_WARNINGS = 20
 _REFUSALS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError)
 _INFERENCE_FAILURE = re.compile(r"\(op_type:(?P<op>[^,()]*), node name: (?P<node>.*?)\): (?=\[)")
@@ -18,48 +17,33 @@ _INFERENCE_FAILURE = re.compile(r"\(op_type:(?P<op>[^,()]*), node name: (?P<node
 
 def check_statically(model: onnx.ModelProto) -> tuple[onnx.GraphProto, list[Problem]]:
     """The graph, without weights and with what types could be inferred, and the warnings."""
-    outline = _without_weights(model).SerializeToString()
-    warnings = _checker_warnings(outline)
+    serialized = _without_files(model)
+    warnings = _checker_warnings(serialized)
     try:
-        return onnx.shape_inference.infer_shapes(outline, check_type=True, strict_mode=True).graph, warnings
+        return onnx.shape_inference.infer_shapes(
+            serialized, check_type=True, strict_mode=True
+        ).graph, warnings
     except _REFUSALS as error:
         warnings += _inference_warnings(str(error))
     try:
-        return onnx.shape_inference.infer_shapes(outline).graph, warnings
+        return onnx.shape_inference.infer_shapes(serialized).graph, warnings
     except _REFUSALS:
-        return onnx.ModelProto.FromString(outline).graph, warnings
+        return onnx.ModelProto.FromString(serialized).graph, warnings
 
 
-def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy in which weights are inputs. Copying them would take most of the checks' time."""
-    source = model.graph
-    graph = onnx.GraphProto(
-        name=source.name or "graph",
-        node=source.node,
-        input=source.input,
-        output=source.output,
-        value_info=source.value_info,
-        sparse_initializer=source.sparse_initializer,
-    )
-    inputs = {value.name for value in source.input}
-    for tensor in source.initializer:
-        if math.prod(tensor.dims) <= _LARGEST_KEPT and tensor.data_location != onnx.TensorProto.EXTERNAL:
-            graph.initializer.append(tensor)
-        elif tensor.name not in inputs:
-            graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-    outline = onnx.ModelProto(
-        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions, graph=graph
-    )
-    for tensor in all_tensors(outline):
+def _without_files(model: onnx.ModelProto) -> bytes:
+    """Copying the weights would take most of the checks' time."""
+    copy = outline(model, _NO_FILE)
+    for tensor in all_tensors(copy):
         for entry in tensor.external_data:
             if entry.key == "location":
-                entry.value = "#"  # the checker looks for any other location in the working directory
-    return outline
+                entry.value = _NO_FILE
+    return copy.SerializeToString()
 
 
-def _checker_warnings(outline: bytes) -> list[Problem]:
+def _checker_warnings(serialized: bytes) -> list[Problem]:
     try:
-        onnx.checker.check_model(outline)
+        onnx.checker.check_model(serialized)
     except _REFUSALS as error:
         text, _, context = str(error).partition("==> Context:")
         where = re.findall(r"(?i)name: (.*?) OpType: (\w+)", context or text)
