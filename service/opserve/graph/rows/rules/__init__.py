@@ -1,0 +1,1 @@
+"""What each op does to the batch axis, one family of ops a module."""

@@ -1,0 +1,105 @@
+"""The ops of scikit-learn pipelines: tables of features, trees, linear models and text counts."""
+
+from opserve.graph.rows.sizes import Kind, Mixing, Size, fresh, has, product
+from opserve.graph.rows.step import MICROSOFT, ML, Step, rule_for
+from opserve.graph.rows.values import Value
+
+
+def _samples(step: Step, index: int = 0) -> Size:
+    """These ops take a vector for the features of one sample."""
+    shape = step.data(index).dims
+    step.across(shape[1:] or shape, "combines features")
+    return shape[0] if len(shape) > 1 else 1
+
+
+def _per_feature(step: Step) -> Value:
+    value = step.data(0)
+    parameters = ("scale", "offset", "imputed_value_floats", "imputed_value_int64s")
+    if step.op == "Normalizer" or any(len(step.attribute(name, ())) > 1 for name in parameters):
+        _samples(step)
+    return Value(value.dims)
+
+
+def _count(step: Step, *names: str) -> int:
+    return sum(len(step.attribute(name, ())) for name in names)
+
+
+def _classify(step: Step) -> list[Value]:
+    samples = _samples(step)
+    classes = _count(step, "classlabels_ints", "classlabels_int64s", "classlabels_strings")
+    if step.op == "LinearClassifier" and classes != 2:
+        classes = _count(step, "intercepts")
+    if (
+        step.op == "SVMClassifier"
+        and classes > 2
+        and _count(step, "support_vectors")
+        and not _count(step, "prob_a")
+    ):
+        classes = classes * (classes - 1) // 2  # a score for each pair
+    return [Value((samples,)), Value((samples, classes))]
+
+
+def _regress(step: Step) -> Value:
+    return Value((_samples(step), step.attribute("n_targets") or step.attribute("targets") or 1))
+
+
+def _zip_map(step: Step) -> Value:
+    """A sequence of one map a row, which is cut between requests like a vector."""
+    return Value((_samples(step),))
+
+
+def _one_hot(step: Step) -> Value:
+    return Value((*step.data(0).dims, _count(step, "cats_int64s", "cats_strings")))
+
+
+def _extract_features(step: Step) -> Value:
+    """With a vector to pick from, such as the class labels, the result is one row of all the picks."""
+    *leading, features = step.data(0).dims
+    step.across([features], "picks")
+    indices = step.data(1)
+    if indices.axis:
+        step.across(indices.dims, "flattens")
+    return Value((*(leading or [1]), product(indices.dims)))
+
+
+def _join_features(step: Step) -> Value:
+    samples = {_samples(step, index) for index in step.given()}
+    if len(samples) > 1:
+        raise Mixing("pairs the batch axis with an axis that does not hold the same rows")
+    return Value((*samples, sum(step.attribute("inputdimensions"))))
+
+
+def _normalise_strings(step: Step) -> Value:
+    value = step.data(0)
+    if step.attribute("stopwords"):
+        step.across(value.dims, "drops stop words")
+        return Value((*value.dims[:-1], fresh()))
+    return Value(value.dims)
+
+
+def _split_strings(step: Step) -> list[Value]:
+    value = step.data(0)
+    return [Value((*value.dims, fresh(Kind.PADDED if value.varies else Kind.FIXED))), Value(value.dims)]
+
+
+def _count_ngrams(step: Step) -> Value:
+    """Padding is no word of the vocabulary, so it adds to no count."""
+    *leading, tokens = step.data(0).dims
+    if has(tokens, Kind.ROWS):
+        step.across([tokens], "counts")
+    return Value((*leading, max(step.attribute("ngram_indexes")) + 1))
+
+
+RULES = {
+    **rule_for("Imputer Normalizer Scaler", _per_feature, ML),
+    **rule_for("LinearClassifier SVMClassifier TreeEnsembleClassifier", _classify, ML),
+    **rule_for("LinearRegressor SVMRegressor TreeEnsemble TreeEnsembleRegressor", _regress, ML),
+    **rule_for("ZipMap", _zip_map, ML),
+    **rule_for("OneHotEncoder", _one_hot, ML),
+    **rule_for("ArrayFeatureExtractor", _extract_features, ML),
+    **rule_for("FeatureVectorizer", _join_features, ML),
+    **rule_for("StringNormalizer", _normalise_strings),
+    **rule_for("StringSplit", _split_strings),
+    **rule_for("Tokenizer", _split_strings, MICROSOFT),
+    **rule_for("TfIdfVectorizer", _count_ngrams),
+}

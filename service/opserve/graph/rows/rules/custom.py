@@ -1,0 +1,79 @@
+"""Ops from `opserve_ops`, which declare their shapes and whether rows are independent."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import onnx
+
+from opserve.graph.rows.sizes import ROWS, Kind, Mixing, Size, fresh, has
+from opserve.graph.rows.step import OpKey, Rule, Step
+from opserve.graph.rows.values import Value
+from opserve_ops import registry
+from opserve_ops.declarations import OPSERVE_DOMAIN, Declaration, Dimension, Shape, TensorInfo
+from opserve_ops.kernels import read_kernels
+
+# Declared sizes may be sums over the batch size. Two trial sizes show which of them follow it.
+_TRIAL_ROWS = (3, 5)
+
+
+def declared_rules(model: onnx.ModelProto) -> dict[OpKey, Rule]:
+    return {key: partial(_declared, op) for key, op in registry.declarations(read_kernels(model)).items()}
+
+
+def _declared(op: Declaration, step: Step) -> list[Value]:
+    inputs = [step.data(index) if step.has(index) else None for index in range(step.input_count)]
+    rows = _common_rows(op, step, [value for value in inputs if value and value.varies])
+    sizes = {size for value in inputs if value for size in value.shape or () if not isinstance(size, int)}
+    names: dict[Size, str] = {size: f"size{number}" for number, size in enumerate(sizes)}
+    trials = [
+        _infer(op, step, inputs, {**names, rows: count} if rows else {**names}) for count in _TRIAL_ROWS
+    ]
+    named: dict[Dimension, Size] = {name: size for size, name in names.items()}
+    if (op.domain, op.name) == (OPSERVE_DOMAIN, "Tokenize") and rows:
+        return _tokens(rows, trials[0])
+    return [_output(rows, shapes, named) for shapes in zip(*trials, strict=True)]
+
+
+def _common_rows(op: Declaration, step: Step, varying: Sequence[Value]) -> Size | None:
+    if not varying:
+        return None
+    if not op.rowwise:
+        raise Mixing("is not declared as rowwise")
+    firsts = {ROWS if value.rows_first else value.dims[0] for value in varying}
+    for value in varying:
+        step.across((value.shape or ())[1:], "may compute", maskable=True)
+    rows = firsts.pop()
+    if firsts or not has(rows, Kind.ROWS):
+        raise Mixing("has inputs whose first axes do not hold the same rows")
+    return rows
+
+
+def _infer(
+    op: Declaration, step: Step, inputs: Sequence[Value | None], names: dict[Size, int | str]
+) -> list[Shape | None]:
+    def shape_of(value: Value) -> Shape | None:
+        return value.shape and tuple(size if isinstance(size, int) else names[size] for size in value.shape)
+
+    infos = [TensorInfo(None, shape_of(value)) if value else None for value in inputs]
+    return [info.shape for info in op.infer(infos, {name: step.attribute(name) for name in step.attributes})]
+
+
+def _output(rows: Size | None, trials: Sequence[Shape | None], named: dict[Dimension, Size]) -> Value:
+    first, second = trials
+    if first is None or second is None:
+        if rows not in (None, ROWS):
+            raise Mixing("does not declare its output's shape")
+        return Value(rows_first=rows is not None)
+    sizes = [size if isinstance(size, int) else named.get(size) or fresh() for size in first]
+    if rows is None:
+        return Value(tuple(sizes))
+    if (*first[:1], *second[:1]) not in (_TRIAL_ROWS, (None, None)) or first[1:] != second[1:]:
+        raise Mixing("declares an output that does not have one row for each input row")
+    return Value((rows, *sizes[1:]))
+
+
+def _tokens(rows: Size, shapes: Sequence[Shape | None]) -> list[Value]:
+    """Ids first, then the mask. Unless the length is fixed, it is that of the batch's longest text."""
+    declared = shapes[0][-1] if shapes[0] else None
+    length = declared if isinstance(declared, int) else fresh(Kind.PADDED)
+    return [Value((rows, length), masked=index == 1) for index in range(len(shapes))]

@@ -1,0 +1,131 @@
+"""Ops that read or write elements at indices, which must stay within their own row."""
+
+from typing import Any
+
+import numpy as np
+
+from opserve.graph.rows.sizes import ROWS, Kind, Mixing, Size, fresh, has
+from opserve.graph.rows.step import MICROSOFT, Step, axis_in, replaced, rule_for
+from opserve.graph.rows.values import LED_BY_ROW_NUMBERS, ROW_NUMBERS, Shape, Value
+
+_MISALIGNED = "pairs the batch axis with an axis that does not hold the same rows"
+
+
+def _gather(step: Step) -> Value:
+    value, indices = step.raw(0), step.raw(1)
+    axis = step.axis(value.rank, 0)
+    size, shape = value.dims[axis], replaced(value.dims, axis, *indices.dims)
+    if not _stays_in_row(indices, size):
+        indices.as_data()
+        if has(size, Kind.ROWS) or not _skips_padding(indices):
+            step.across([size], "picks")
+    if indices.contents is not None and all(isinstance(i, int) for i in indices.contents.flat):
+        places = indices.contents.astype(np.int64)
+        return value.rearranged(shape, lambda array: np.take(array, places, axis))
+    value.as_data()
+    return Value(shape)
+
+
+def _stays_in_row(indices: Value, size: Size) -> bool:
+    """Whether these are `row number * length + offset` on an axis of N*length, the offset below length."""
+    if indices.positions is None or not indices.leak:
+        return False
+    stride, below = indices.positions
+    return size == ROWS * stride and below in (1, stride)
+
+
+def _skips_padding(indices: Value) -> bool:
+    """The first position is never padding, and a Range over the axis keeps each position what it is."""
+    return bool(indices.positions) or (indices.contents is not None and not any(indices.contents.flat))
+
+
+def _gather_quantised(step: Step) -> Value:
+    shape = step.fixed(0).dims
+    axis = axis_in(len(shape), step.attribute("gather_axis", 0))
+    # Weights may be packed on the last axis, so their shape does not give the width.
+    return Value(replaced((*shape[:-1], fresh()), axis, *step.data(1).dims))
+
+
+def _check_elementwise_indices(step: Step, value: Value, indices: Value) -> None:
+    """Off the chosen axis, an index applies at its own coordinates."""
+    axis = step.axis(value.rank, 0)
+    step.across([value.dims[axis]], "picks")
+    for place, sizes in enumerate(zip(value.dims, indices.dims, strict=True)):
+        if place != axis and any(has(size, Kind.ROWS) for size in sizes) and sizes[0] != sizes[1]:
+            raise Mixing(_MISALIGNED)
+
+
+def _gather_elements(step: Step) -> Value:
+    _check_elementwise_indices(step, step.data(0), step.data(1))
+    return Value(step.data(1).dims)
+
+
+def _scatter_elements(step: Step) -> Value:
+    value, indices, updates = step.data(0), step.data(1), step.data(2)
+    _check_elementwise_indices(step, value, indices)
+    step.across([indices.dims[step.axis(value.rank, 0)]], "writes")
+    _check_same_rows(indices.dims, updates.dims)
+    return Value(value.dims)
+
+
+def _check_same_rows(first: Shape, second: Shape) -> None:
+    for sizes in zip(first, second, strict=True):
+        if any(has(size, Kind.ROWS) for size in sizes) and sizes[0] != sizes[1]:
+            raise Mixing(_MISALIGNED)
+
+
+def _picked_shape(step: Step, verb: str) -> Shape:
+    """The shape of what coordinates on the last axis of the second input select from the first."""
+    value, indices = step.data(0), step.raw(1)
+    shared = step.attribute("batch_dims", 0)
+    depth: Any = indices.dims[-1]
+    _check_same_rows(value.dims[:shared], indices.dims[:shared])
+    indexed = value.dims[shared : shared + depth]
+    own_row = indices.positions == LED_BY_ROW_NUMBERS or (indices.positions == ROW_NUMBERS and depth == 1)
+    if own_row and indexed[0] == ROWS:
+        # Exporters spread a mask over the attention scores in this way.
+        step.across(indexed[1:], verb, maskable=True)
+    else:
+        indices.as_data()
+        step.across(indexed, verb)
+    return (*indices.dims[:-1], *value.dims[shared + depth :])
+
+
+def _gather_nd(step: Step) -> Value:
+    return Value(_picked_shape(step, "picks"))
+
+
+def _scatter_nd(step: Step) -> Value:
+    value = step.data(0)
+    picked = Value(_picked_shape(step, "writes"))
+    _check_same_rows(picked.dims, step.data(2).dims)
+    if value.axis is None and picked.axis is not None:
+        raise Mixing("writes all rows into one tensor")
+    return Value(value.dims)
+
+
+def _select_by_value(step: Step) -> list[Value]:
+    if any(step.data(index).varies for index in step.given()):
+        raise Mixing("makes the number of results depend on the data")
+    return [Value((step.data(0).rank, fresh()))] if step.op == "NonZero" else [Value()] * 4
+
+
+def _compress(step: Step) -> Value | list[Value]:
+    value = step.data(0)
+    if "axis" not in step.attributes or step.data(1).varies:
+        return _select_by_value(step)
+    axis = step.axis(value.rank, 0)
+    step.across([value.dims[axis]], "picks")
+    return Value(replaced(value.dims, axis, fresh()))
+
+
+RULES = {
+    **rule_for("Gather", _gather),
+    **rule_for("GatherBlockQuantized", _gather_quantised, MICROSOFT),
+    **rule_for("GatherElements", _gather_elements),
+    **rule_for("Scatter ScatterElements", _scatter_elements),
+    **rule_for("GatherND", _gather_nd),
+    **rule_for("ScatterND", _scatter_nd),
+    **rule_for("NonMaxSuppression NonZero Unique", _select_by_value),
+    **rule_for("Compress", _compress),
+}

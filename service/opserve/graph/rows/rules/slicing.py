@@ -1,0 +1,160 @@
+"""Ops that cut, join or extend tensors along an axis."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opserve.graph.rows.sizes import (
+    Kind,
+    Mixing,
+    Size,
+    as_number,
+    derive,
+    floor_divide,
+    fresh,
+    has,
+    is_nonnegative,
+    quotient,
+    varies,
+)
+from opserve.graph.rows.step import MICROSOFT, Step, replaced, rule_for
+from opserve.graph.rows.values import LED_BY_ROW_NUMBERS, ROW_NUMBERS, Shape, Value, is_small, known
+
+_END = 2**31 - 1  # exporters write "to the end" as the largest integer of some type
+
+
+def _slice(step: Step) -> Value:
+    value = step.raw(0)
+    starts, ends = step.numbers(1, "starts") or [], step.numbers(2, "ends") or []
+    axes = step.axes(3, value.rank) or range(len(starts))
+    strides = step.numbers(4) or [1] * len(starts)
+    shape, cuts = list(value.dims), [slice(None)] * value.rank
+    for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True):
+        shape[axis] = _cut_size(step, shape[axis], start, end, stride)
+        cuts[axis] = slice(start, end, stride)
+    if value.contents is not None and not all(isinstance(n, int) for n in (*starts, *ends, *strides)):
+        value = Value(value.as_data().shape)
+    return value.rearranged(shape, lambda array: array[tuple(cuts)])
+
+
+def _cut_size(step: Step, size: Size, start: Size, end: Size, stride: Size) -> Size:
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(stride, int):
+        return len(range(size)[max(start, -size) : end : stride])
+    to_the_end = end == as_number(size) or (isinstance(end, int) and end >= _END)
+    if start == 0 and stride == 1 and to_the_end:
+        return size
+    # Padding comes last, so it does not move what is counted from the front.
+    from_front = isinstance(start, int) and start >= 0 and stride == 1 and is_nonnegative(end)
+    if has(size, Kind.ROWS) or not (from_front and (to_the_end or end == 1 or varies(end))):
+        step.across([size], "slices")
+    if has(end, Kind.ROWS) or varies(start) or varies(stride) or (varies(end) and not from_front):
+        raise Mixing("slices at a place that depends on the batch")
+    if stride == 1 and ((start, end) == (0, 1) or (start == -1 and to_the_end)):
+        return 1
+    if start == 0 and stride == 1 and is_nonnegative(end):
+        return end if is_nonnegative(size - end) else derive("minimum", size, end)
+    return derive("slice", size, start, end, stride)
+
+
+def _split(step: Step) -> list[Value]:
+    value = step.raw(0)
+    axis = step.axis(value.rank, 0)
+    step.across([value.dims[axis]], "splits")
+    sizes = step.numbers(1, "split") or _even_parts(value.dims[axis], step.output_count)
+    if any(map(varies, sizes)):
+        raise Mixing("splits at a place that depends on the batch")
+    if value.contents is not None and all(isinstance(size, int) for size in sizes):
+        return [known(part) for part in np.split(value.contents, np.cumsum(sizes)[:-1], axis)]
+    return [Value(replaced(value.as_data().dims, axis, size)) for size in sizes]
+
+
+def _even_parts(size: Size, count: int) -> list[Any]:
+    if (part := quotient(size, count)) is not None:
+        return [part] * count
+    part = floor_divide(size + count - 1, count)
+    return [part] * (count - 1) + [size - part * (count - 1)]
+
+
+def _concat(step: Step) -> Value:
+    values = [step.raw(index) for index in step.given()]
+    axis = step.axis(values[0].rank, 0)
+    shape = _joined_shape(step, values, axis)
+    if is_small(shape) and any(value.contents is not None for value in values):
+        parts: Any = [value.elements() for value in values]
+        return known(np.concatenate(parts, axis))
+    first = values[0]
+    leads = first.positions == ROW_NUMBERS and axis == first.rank - 1 and first.dims[axis] == 1
+    for value in values[leads:]:
+        value.as_data()
+    return Value(shape, positions=LED_BY_ROW_NUMBERS if leads else None)
+
+
+def _joined_shape(step: Step, values: Sequence[Value], axis: int) -> Shape:
+    shape: list[Size] = []
+    for place, sizes in enumerate(zip(*(value.dims for value in values), strict=True)):
+        if place == axis:
+            step.across(sizes if len(sizes) > 1 else (), "joins")
+            shape.append(sum(sizes))
+        elif any(has(size, Kind.ROWS) for size in sizes) and len(set(sizes)) > 1:
+            raise Mixing("pairs the batch axis with an axis that does not hold the same rows")
+        else:
+            shape.append(max(sizes, key=lambda size: (varies(size), isinstance(size, int))))
+    return tuple(shape)
+
+
+def _quantised_concat(step: Step) -> Value:
+    values = [step.data(index) for index in range(2, step.input_count, 3)]
+    return Value(_joined_shape(step, values, step.axis(values[0].rank, 0)))
+
+
+def _pad(step: Step) -> Value:
+    shape = list(step.data(0).dims)
+    pads = step.numbers(1, "pads") or []
+    axes = step.axes(3, len(shape)) or range(len(shape))
+    if any(map(varies, pads)):
+        raise Mixing("pads by an amount that depends on the batch")
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if (before, after) != (0, 0):
+            step.across([shape[axis]], "pads")
+            shape[axis] += before + after
+    return Value(tuple(shape))
+
+
+def _resize(step: Step) -> Value:
+    shape = list(step.data(0).dims)
+    axes = [axis % len(shape) for axis in step.attribute("axes", range(len(shape)))]
+    scales_at = 2 if step.op == "Resize" and step.opset >= 11 else 1
+    scales, sizes = step.numbers(scales_at, "scales"), step.numbers(3)
+    crops = step.attribute("coordinate_transformation_mode") in (
+        b"tf_crop_and_resize",
+        b"tf_half_pixel_for_nn",
+    )
+    stretches = step.attribute("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+    for axis, wanted in zip(axes, sizes or scales or (), strict=True):
+        if wanted == (as_number(shape[axis]) if sizes else 1) and stretches and not crops:
+            continue
+        step.across([shape[axis]], "interpolates")
+        if varies(getattr(wanted, "size", wanted)):
+            raise Mixing("resizes to a size that depends on the batch")
+        shape[axis] = (wanted if stretches else fresh()) if sizes else _scaled(shape[axis], wanted)
+    return Value(tuple(shape))
+
+
+def _scaled(size: Size, scale: object) -> Size:
+    if isinstance(scale, float) and scale.is_integer():
+        return size * int(scale)
+    if isinstance(scale, float) and isinstance(size, int):
+        return math.floor(np.float32(size) * np.float32(scale))
+    return fresh()
+
+
+RULES = {
+    **rule_for("Slice", _slice),
+    **rule_for("Split", _split),
+    **rule_for("Concat", _concat),
+    **rule_for("QLinearConcat", _quantised_concat, MICROSOFT),
+    **rule_for("Pad", _pad),
+    **rule_for("Resize Upsample", _resize),
+}

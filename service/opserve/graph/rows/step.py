@@ -1,0 +1,124 @@
+"""One node, as the rule for its op sees it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import onnx
+
+from opserve.graph.rows.sizes import Kind, Mixing, Size, has
+from opserve.graph.rows.values import Shape, Value
+
+OpKey: TypeAlias = tuple[str, str]  # domain and name
+Rule: TypeAlias = Callable[["Step"], Value | Sequence[Value]]
+RunGraph: TypeAlias = Callable[[onnx.GraphProto, Sequence[Value]], list[Value]]
+
+ML = "ai.onnx.ml"
+MICROSOFT = "com.microsoft"
+
+
+def rule_for(names: str, rule: Rule, domain: str = "") -> dict[OpKey, Rule]:
+    return {(domain, name): rule for name in names.split()}
+
+
+class Step:
+    """Gives a rule its node's inputs and attributes.
+
+    An input that the rule never asks for must be the same for every request (`check_unread`), so a
+    rule mentions only the inputs that may carry rows, and forgetting one errs towards not merging.
+    """
+
+    def __init__(
+        self,
+        node: onnx.NodeProto,
+        inputs: Sequence[Value | None],
+        attributes: Mapping[str, onnx.AttributeProto],
+        opset: int,
+        run_graph: RunGraph,
+    ) -> None:
+        self.op = node.op_type
+        self.input_count = len(inputs)
+        self.output_count = len(node.output)
+        self.attributes = attributes
+        self.opset = opset
+        self.run_graph = run_graph
+        self.masked = any(value.masked for value in inputs if value)
+        self._inputs = inputs
+        self._read: set[int] = set()
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return onnx.helper.get_attribute_value(self.attributes[name]) if name in self.attributes else default
+
+    def has(self, index: int) -> bool:
+        return index < self.input_count and self._inputs[index] is not None
+
+    def given(self) -> list[int]:
+        return [index for index in range(self.input_count) if self.has(index)]
+
+    def raw(self, index: int) -> Value:
+        """An input that may hold the batch size or row numbers, for rules that keep track of those."""
+        value = self._inputs[index]
+        if value is None:
+            raise Mixing("lacks an input that it needs")
+        self._read.add(index)
+        return value
+
+    def data(self, index: int) -> Value:
+        return self.raw(index).as_data()
+
+    def fixed(self, index: int) -> Value:
+        """An input that must be the same for every request."""
+        value = self.data(index)
+        if value.varies:
+            raise Mixing(f"applies input {index + 1}, which depends on the batch, to all rows")
+        return value
+
+    def numbers(self, index: int, attribute: str = "") -> list[Any] | None:
+        """The elements of an input such as a shape or a list of axes, or of the attribute it replaced."""
+        if attribute in self.attributes:
+            return list(self.attribute(attribute))
+        if not self.has(index):
+            return None
+        value = self.raw(index)
+        elements = value.elements()
+        if elements is None:
+            source = "the data" if value.varies else "values that are not known until it runs"
+            raise Mixing(f"takes sizes or axes from {source}")
+        return list(elements.flat)
+
+    def axes(self, index: int, rank: int) -> list[int] | None:
+        axes = self.numbers(index, "axes")
+        return None if axes is None else [axis_in(rank, axis) for axis in axes]
+
+    def axis(self, rank: int, default: int) -> int:
+        return axis_in(rank, self.attribute("axis", default))
+
+    def across(self, sizes: Iterable[Size], verb: str, *, maskable: bool = False) -> None:
+        """States that the op combines different positions on axes of these sizes."""
+        for size in sizes:
+            if has(size, Kind.ROWS):
+                raise Mixing(f"{verb} across the batch axis")
+            if has(size, Kind.PADDED) and not (maskable and self.masked):
+                raise Mixing(f"{verb} across an axis that is padded to the batch's longest row")
+
+    def aligned(self, indices: Iterable[int], rows: Size, axis: int = 0, *, or_one: bool = False) -> None:
+        """States that these inputs, where given, have an entry on `axis` for each of `rows`."""
+        for value in (self.data(index) for index in indices if self.has(index)):
+            if value.axis is None and not has(rows, Kind.ROWS):
+                continue
+            if value.dims[axis] != rows and not (or_one and value.dims[axis] == 1 and value.axis is None):
+                raise Mixing("pairs the batch axis with an axis that does not hold the same rows")
+
+    def check_unread(self) -> None:
+        for index in self.given():
+            if index not in self._read:
+                self.fixed(index)
+
+
+def axis_in(rank: int, axis: object) -> int:
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        raise Mixing("has an axis that is out of range or not known until it runs")
+    return axis % rank
+
+
+def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
