@@ -116,7 +116,7 @@ class _Tracer:
         if not blocked or blocked[1] not in self._producer:
             return []
         # Such a node is named after its output before it absorbed a sum and an activation.
-        absorbed = [("Add", "Sum")] if len(node.input) > 3 else []
+        absorbed: list[tuple[str, ...]] = [("Add", "Sum")] if len(node.input) > 3 else []
         absorbed += [
             (attribute.s.decode(),) for attribute in node.attribute if attribute.name == "activation"
         ]

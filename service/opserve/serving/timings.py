@@ -73,7 +73,7 @@ class NodeTimings:
         runs = len(self._samples)
 
         def figures(numbers: list[int]) -> dict[str, Any]:
-            count, time = map(int, sum(totals[number].sum(axis=0) for number in numbers))
+            count, time = np.concatenate([totals[number] for number in numbers]).sum(axis=0).tolist()
             each = np.sort(np.concatenate([durations[number] for number in numbers]), axis=None)
             return {
                 "count": count,

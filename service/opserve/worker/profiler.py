@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import itertools
 import logging
-import mmap
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,19 +16,16 @@ from opserve.graph.outline import outline
 from opserve.graph.traversal import all_nodes, subgraphs
 from opserve.run_profile import RunProfile
 from opserve.worker.profile_reader import ProfileReader
+from opserve.worker.profiled_runs import PoolLog, ProfileAbandoned, ProfileFiles, growth_limited
 from opserve.worker.sampling import SamplingBudget
 from opserve_ops.declarations import OpError
-from opserve_ops.profiling import profile_run
+
+__all__ = ["Capture", "ProfileAbandoned", "Profiler"]
 
 logger = logging.getLogger(__name__)
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-_MOST_GROWTH = 32 << 20
-_WATCH_SECONDS = 0.01
-
-
-class ProfileAbandoned(Exception):
-    """A loop's profile grew too large and the run was stopped: run it again with new, plain RunOptions."""
+_SWITCHED_OFF = "Op timings are switched off: start the server without OPSERVE_SAMPLE_TIMINGS=false."
 
 
 class Capture:
@@ -47,11 +42,12 @@ class Capture:
 class Profiler:
     """For one session. `model` has its nodes named, and `renamed` says whether that changed any."""
 
-    def __init__(self, model: onnx.ModelProto, path: Path, scratch: Path, *, renamed: bool = True) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, path: Path, scratch: Path, *, renamed: bool = True, enabled: bool = True
+    ) -> None:
         self._path = path
         self._scratch = scratch / "profiler"
-        self._profiles = self._scratch / "runs"
-        self._profiles.mkdir(parents=True, exist_ok=True)
+        self._files = ProfileFiles(self._scratch / "runs")
         self._source = self._scratch / "named.onnx" if renamed else path
         if renamed:
             self._source.write_bytes(model.SerializeToString())
@@ -62,8 +58,9 @@ class Profiler:
         self._reader = ProfileReader((), set())
         self._reading = threading.Lock()
         self._budget = SamplingBudget()
-        self._numbers = itertools.count()
-        self.unavailable: str | None = None
+        self._pool_log: PoolLog | None = None
+        self._primed = False
+        self.unavailable = None if enabled else _SWITCHED_OFF
 
     def session_source(self, options: onnxruntime.SessionOptions) -> str:
         """The file to create the session from. `session_ready` uses `options` again, and changes them."""
@@ -75,15 +72,22 @@ class Profiler:
         if self._source != self._path:
             self._source.unlink()
         try:
-            profile_run(onnxruntime.RunOptions(), str(self._profiles / "probe"))
+            self._files.request(onnxruntime.RunOptions())
         except OpError as error:
             self.unavailable = str(error)
+        if self.unavailable:
             return
+        if self._options.intra_op_num_threads != 1:
+            self._pool_log = PoolLog(self._files)
         self._reader = ProfileReader(self._trace(), {node.name for node in all_nodes(self._outline)})
 
     def due(self, now: float) -> bool:
-        """Whether to sample a run that starts at `now`, a reading of time.monotonic."""
-        return self._budget.due(now) and self.unavailable is None
+        """Whether to sample a run that starts at `now`, a reading of time.monotonic.
+
+        Ask before every run that may overlap another. The first profiled node switches on the thread
+        pool's own profiler, which crashes any unprofiled run that is under way at that moment.
+        """
+        return (self._budget.due(now) or not self._primed) and self.unavailable is None
 
     def restart(self) -> None:
         """Samples the next runs at once, as for a new model."""
@@ -96,28 +100,22 @@ class Profiler:
         if self.unavailable:
             yield capture
             return
-        prefix = f"{next(self._numbers)}-"
-        profile_run(run_options, str(self._profiles / prefix))
         started, begun = time.time(), time.monotonic()
         self._budget.spend(begun)
+        if self._pool_log:
+            self._pool_log.clear()
+        ticket = self._files.request(run_options)
         try:
-            with _growth_limited(run_options) if self._has_loops else contextlib.nullcontext():
+            with growth_limited(run_options) if self._has_loops else contextlib.nullcontext():
                 yield capture
+            self._primed = True
         except ProfileAbandoned:
+            self._primed = True
             self._budget.record_waste(time.monotonic(), time.monotonic() - begun)
             raise
         finally:
-            text = self._take_file(prefix)
+            text = self._files.take(ticket)
         capture.parse = functools.partial(self._parse, text, started, time.monotonic() - begun)
-
-    def _take_file(self, prefix: str) -> bytes:
-        """The runtime ends the file's name with the time, and writes nothing on a full disk."""
-        for file in self._profiles.glob(f"{prefix}*"):
-            try:
-                return file.read_bytes()
-            finally:
-                file.unlink()
-        return b""
 
     def _parse(self, text: bytes, started: float, elapsed: float) -> RunProfile | None:
         with self._reading:
@@ -151,32 +149,3 @@ class Profiler:
             source.unlink(missing_ok=True)
             optimised.unlink(missing_ok=True)
         return list(trace_nodes(self._outline.graph, graph))
-
-
-@contextlib.contextmanager
-def _growth_limited(run_options: onnxruntime.RunOptions) -> Iterator[None]:
-    """Stops a run whose profile fills memory: each turn of a loop adds about 2 kB for every node."""
-    finished, stopped = threading.Event(), threading.Event()
-    limit = _resident_bytes() + _MOST_GROWTH
-
-    def watch() -> None:
-        while not finished.wait(_WATCH_SECONDS):
-            if _resident_bytes() > limit and not run_options.terminate:
-                stopped.set()
-                run_options.terminate = True
-
-    watcher = threading.Thread(target=watch, name="profile-watch", daemon=True)
-    watcher.start()
-    try:
-        yield
-    except Exception as error:
-        if stopped.is_set():
-            raise ProfileAbandoned from error
-        raise
-    finally:
-        finished.set()
-        watcher.join()
-
-
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE

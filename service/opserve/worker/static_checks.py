@@ -54,7 +54,7 @@ def _checker_warnings(serialized: bytes) -> list[Problem]:
 
 
 def _inference_warnings(report: str) -> list[Problem]:
-    warnings = []
+    warnings: list[Problem] = []
     for line in report.splitlines():
         found = list(_INFERENCE_FAILURE.finditer(line))
         text = line[found[-1].end() :] if found else line

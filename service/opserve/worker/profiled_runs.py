@@ -1,0 +1,98 @@
+"""The runtime's profile of a single run, and guards against what profiling does to the runtime."""
+
+import contextlib
+import itertools
+import mmap
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+
+from opserve_ops.profiling import profile_run
+
+_MOST_GROWTH = 32 << 20
+_WATCH_SECONDS = 0.01
+_ONE_NODE = '<ir_version: 10, opset_import: ["": 21]> one (bool x) => (bool y) { y = Not(x) }'
+
+
+class ProfileAbandoned(Exception):
+    """A loop's profile grew too large and the run was stopped: run it again with new, plain RunOptions."""
+
+
+class ProfileFiles:
+    """The runtime hands over a profile only as a file. Each one is removed as its run ends."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self._numbers = itertools.count()
+
+    def request(self, run_options: onnxruntime.RunOptions) -> str:
+        """Switches profiling on, and returns the ticket for `take`."""
+        prefix = f"{next(self._numbers)}-"
+        profile_run(run_options, str(self._folder / prefix))
+        return prefix
+
+    def take(self, prefix: str) -> bytes:
+        """Empty if no file could be written. The runtime ends a file's name with the time."""
+        for file in self._folder.glob(f"{prefix}*"):
+            try:
+                return file.read_bytes()
+            finally:
+                file.unlink()
+        return b""
+
+
+class PoolLog:
+    """Once a thread pool has been profiled, each calling thread logs its parallel work for ever.
+
+    The next profiled node on that thread writes the log out, and is charged with the time: 500 us
+    after 200 runs of MiniLM. Profiling a node of another session just before takes the charge instead.
+    """
+
+    def __init__(self, files: ProfileFiles) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 2  # a session without a pool leaves the log alone
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        model = onnx.parser.parse_model(_ONE_NODE).SerializeToString()
+        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        self._files = files
+
+    def clear(self) -> None:
+        run_options = onnxruntime.RunOptions()
+        prefix = self._files.request(run_options)
+        self._session.run(None, {"x": np.array(True)}, run_options)
+        self._files.take(prefix)
+
+
+@contextlib.contextmanager
+def growth_limited(run_options: onnxruntime.RunOptions) -> Iterator[None]:
+    """Stops a run whose profile fills memory: each turn of a loop adds about 2 kB for every node."""
+    finished, stopped = threading.Event(), threading.Event()
+    limit = _resident_bytes() + _MOST_GROWTH
+
+    def watch() -> None:
+        while not finished.wait(_WATCH_SECONDS):
+            if _resident_bytes() > limit and not run_options.terminate:
+                stopped.set()
+                run_options.terminate = True
+
+    watcher = threading.Thread(target=watch, name="profile-watch", daemon=True)
+    watcher.start()
+    try:
+        yield
+    except Exception as error:
+        if stopped.is_set():
+            raise ProfileAbandoned from error
+        raise
+    finally:
+        finished.set()
+        watcher.join()
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
