@@ -1,0 +1,158 @@
+"""A node's attributes, between ONNX's protos and the values of a spec or a builder call."""
+
+import base64
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, GraphProto, TensorProto, helper
+
+from opserve.graph.constants import Literal, as_tensor, decode_base64, read_constant, write_floats
+from opserve.graph.operators import KIND_NAMES, Operator
+from opserve.graph.report import Fault, Report, show, suggest
+from opserve.graph.spec_format import checked_constant, checked_fields, is_subgraph
+from opserve.graph.value_types import DATATYPE_NAMES, read_datatype, read_type, write_type
+
+# Takes a subgraph as written, its place, and the node's other attributes.
+GraphMaker = Callable[[Any, Report, Mapping[str, AttributeProto]], GraphProto]
+
+_KIND_CODES = {name: code for code, name in KIND_NAMES.items()}
+# Schemas call a datatype a plain integer, so only its name marks it.
+_HOLDS_DATATYPE = re.compile(r"to|.*(type|precision)")
+
+
+def read_attributes(
+    operator: Operator, given: Mapping[str, Any], report: Report, make_graph: GraphMaker, *, strict: bool
+) -> dict[str, AttributeProto] | None:
+    """`report` is at the node. Returns None after reporting the faults."""
+    before, known = len(report.problems), operator.attributes
+    given = {name: value for name, value in given.items() if value is not None}
+    for name, declared in (known or {}).items():
+        if declared.required and name not in given:
+            kind = KIND_NAMES[declared.kind]
+            message = f"{operator.label} needs the attribute {name!r} ({kind}): add it."
+            (report.at("attributes") if given else report).error("missing_attribute", message)
+    attributes: dict[str, AttributeProto] = {}
+    # Subgraphs come last, because the other attributes say what their inputs are.
+    for name, value in sorted(given.items(), key=lambda item: is_subgraph(item[1])):
+        place = report.at("attributes", name)
+        with place.catching():
+            kind, value = _kind_of(operator, name, value, strict)
+            try:
+                read = _read(name, kind, value, place, lambda g, at: make_graph(g, at, attributes))
+            except Fault as fault:
+                raise Fault(fault.code, f"Attribute {name!r} of {operator.label}: {fault}") from None
+            attributes[name] = helper.make_attribute(name, read, attr_type=kind)
+    return attributes if len(report.problems) == before else None
+
+
+def _kind_of(operator: Operator, name: str, value: Any, strict: bool) -> tuple[Any, Any]:
+    known = operator.attributes
+    # The runtime's own schemas may allow attributes that they do not list.
+    if (strict or operator.schema) and known is not None and name not in known:
+        raise Fault(
+            "unknown_attribute", f"{operator.label} has no attribute {show(name)}: {suggest(name, known)}"
+        )
+    if isinstance(value, Mapping) and value.keys() == {"type", "value"}:
+        stated, value = str(value["type"]), value["value"]
+        if stated not in _KIND_CODES:
+            raise Fault(
+                "bad_attribute", f"No attribute has type {show(stated)}: {suggest(stated, _KIND_CODES)}"
+            )
+        if name not in (known or {}):
+            return _KIND_CODES[stated], value
+    return (known[name].kind if known and name in known else _guess_kind(value)), value
+
+
+def _guess_kind(value: Any) -> int:
+    if is_subgraph(value) or isinstance(value, GraphProto):
+        return AttributeProto.GRAPH
+    if isinstance(value, Mapping | np.ndarray):
+        return AttributeProto.TENSOR
+    literal = Literal(value)
+    word = {TensorProto.FLOAT: "float", TensorProto.STRING: "string"}.get(literal.natural, "int")  # type: ignore[call-overload]
+    return _KIND_CODES[word + "s" * bool(literal.array.ndim)]
+
+
+def _read(name: str, kind: int, value: Any, report: Report, make_graph: Callable[[Any, Report], Any]) -> Any:
+    match kind:
+        case AttributeProto.INT if _HOLDS_DATATYPE.fullmatch(name) and isinstance(
+            value, str | type | np.dtype
+        ):
+            return read_datatype(value)
+        case AttributeProto.INT if isinstance(value, bool | np.bool_):
+            return int(value)
+        case AttributeProto.INT | AttributeProto.FLOAT | AttributeProto.INTS | AttributeProto.FLOATS:
+            return _numbers(kind, value)
+        case AttributeProto.STRING:
+            return _string(value)
+        case AttributeProto.TENSOR:
+            return _tensor(value, report)
+        case AttributeProto.SPARSE_TENSOR:
+            return _sparse_tensor(value, report)
+        case AttributeProto.TYPE_PROTO:
+            return read_type(checked_fields(value, "type", report))
+        case AttributeProto.GRAPH:
+            return make_graph(value, report)
+    single = _KIND_CODES[KIND_NAMES[kind].removesuffix("s")]
+    items = value if isinstance(value, list | tuple | np.ndarray) else [value]
+    return [_read(name, single, item, report.at(index), make_graph) for index, item in enumerate(items)]
+
+
+def _numbers(kind: int, value: Any) -> Any:
+    """A list may be one number, or nested, as a matrix of coefficients is."""
+    whole = kind in (AttributeProto.INT, AttributeProto.INTS)
+    if isinstance(value, Mapping):
+        raise Fault("bad_attribute", f"{show(value)} is an object: give {KIND_NAMES[kind]} values.")
+    array = Literal(value).to_array(TensorProto.INT64 if whole else TensorProto.FLOAT)
+    if kind in (AttributeProto.INTS, AttributeProto.FLOATS):
+        return array.ravel().tolist()
+    if array.ndim:
+        raise Fault("bad_attribute", f"{show(value)} is a list: give one {KIND_NAMES[kind]}.")
+    return array.item()
+
+
+def _string(value: Any) -> str | bytes:
+    if isinstance(value, Mapping) and value.keys() == {"base64"}:
+        return decode_base64(str(value["base64"]))
+    if not isinstance(value, str | bytes):
+        raise Fault("bad_attribute", f"{show(value)} is not a string: put it in quotes.")
+    return value
+
+
+def _tensor(value: Any, report: Report) -> TensorProto:
+    if isinstance(value, np.ndarray | np.generic):
+        return Literal(np.asarray(value)).to_tensor(read_datatype(value.dtype))
+    return as_tensor(read_constant(checked_constant(value, report)))
+
+
+def _sparse_tensor(value: Any, report: Report) -> Any:
+    fields = checked_fields(value, "sparse_tensor", report)
+    if len(fields) < 3:
+        raise Fault("bad_attribute", "A sparse tensor has 'shape', 'indices' and 'values': give all three.")
+    values, indices = (_tensor(fields[part], report.at(part)) for part in ("values", "indices"))
+    return helper.make_sparse_tensor(values, indices, _numbers(AttributeProto.INTS, fields["shape"]))
+
+
+def write_attribute(attribute: AttributeProto, write_graph: Callable[[GraphProto], Any]) -> Any:
+    """The inverse of reading. Tensors stay protos, for whoever writes the JSON."""
+    value, kind = helper.get_attribute_value(attribute), KIND_NAMES[attribute.type]
+    if kind in ("float", "floats"):
+        return write_floats(np.array(value, np.float32))
+    if kind == "int" and attribute.name in ("to", "dtype", "output_dtype", "output_datatype"):
+        return DATATYPE_NAMES.get(value, value)
+    write: Callable[[Any], Any] = {
+        "string": _write_string,
+        "sparse_tensor": lambda s: {"shape": list(s.dims), "indices": s.indices, "values": s.values},
+        "type_proto": write_type,
+        "graph": write_graph,
+    }.get(kind.removesuffix("s"), lambda plain: plain)  # type: ignore[assignment]
+    return [write(item) for item in value] if kind.endswith("s") else write(value)
+
+
+def _write_string(raw: bytes) -> Any:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(raw).decode()}

@@ -1,0 +1,230 @@
+"""The graph core: a model that grows by one checked node at a time. Specs and the builder both drive it.
+
+It holds ONNX's protos directly, because shape inference reads and writes those.
+"""
+
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
+
+from opserve.errors import TooLarge
+from opserve.graph import inference
+from opserve.graph.catalogue import Catalogue
+from opserve.graph.constants import Literal
+from opserve.graph.operators import Operator
+from opserve.graph.report import Fault, Report
+from opserve.graph.spec_format import check_limits
+from opserve.graph.value_types import DATATYPE_NAMES, reconcile, show_type
+from opserve.graph.values import Names, Value
+from opserve_ops.kernels import write_kernels
+
+MAX_CONSTANT_BYTES = 2000 * 10**6  # protobuf ends at 2 GiB, and the nodes need room too
+OLDEST_IR_VERSION = 10
+
+
+class Draft:
+    """What the graphs of one model share. Constants live in the outermost one, where all can see them."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self.catalogue = catalogue
+        self.names = Names()
+        self.node_names = Names()
+        self.doc = ""
+        self.metadata: dict[str, str] = {}
+        self.root = Scope(self)
+        self._constants: dict[str, TensorProto] = {}
+        self._settled: dict[tuple[Value, int], Value] = {}
+        self._used: set[str] = set()
+        self._operators: dict[tuple[str, str], Operator] = {}
+        self._node_count = 0
+
+    def add_constant(self, name: str, constant: TensorProto | Literal) -> Value:
+        """Like every name given to the core, `name` has been taken from `names` by the caller."""
+        if isinstance(constant, TensorProto):
+            self._constants[name] = constant
+        return Value.of_constant(name, constant)
+
+    def settle(self, value: Value, datatype: int | None = None) -> Value:
+        """A literal as a constant of one datatype, by default its natural one. Other values pass through."""
+        if value.literal is None:
+            return value
+        datatype = datatype or value.literal.natural
+        if (value, datatype) not in self._settled:
+            tensor, name = value.literal.to_tensor(datatype), value.name
+            if datatype != value.literal.natural:
+                name = self.names.take(f"{name}_{DATATYPE_NAMES[datatype]}")
+            self._settled[value, datatype] = self.add_constant(name, tensor)
+        return self._settled[value, datatype]
+
+    def keep(self, value: Value) -> None:
+        """Only constants that something uses are written."""
+        self._used.add(value.name)
+
+    def count_node(self, operator: Operator, depth: int, report: Report) -> None:
+        check_limits(self._node_count + 1, depth, report)
+        self._node_count += 1
+        self._operators[operator.domain, operator.name] = operator
+
+    def to_model(self) -> ModelProto:
+        """Raises Fault when the operators cannot share one opset."""
+        opsets = self.catalogue.imports(self._operators.values())
+        imports = [helper.make_opsetid(*opset) for opset in opsets.items()]
+        model = ModelProto(
+            ir_version=max(helper.find_min_ir_version_for(imports, ignore_unknown=True), OLDEST_IR_VERSION),
+            opset_import=imports,
+            producer_name="opserve",
+            producer_version=version("opserve"),
+            doc_string=self.doc or None,
+            graph=self.root.to_graph(),
+        )
+        constants = {name: tensor for name, tensor in self._constants.items() if name in self._used}
+        if sum(tensor.ByteSize() for tensor in constants.values()) > MAX_CONSTANT_BYTES:
+            limit = f"{MAX_CONSTANT_BYTES // 10**6:,} MB"
+            raise TooLarge(
+                f"A built model may hold at most {limit} of constants: serve its parts separately."
+            )
+        for name, tensor in constants.items():
+            model.graph.initializer.append(tensor)
+            model.graph.initializer[-1].name = name
+        helper.set_model_props(model, self.metadata)
+        if self.catalogue.kernels:
+            write_kernels(model, self.catalogue.kernels)
+        return model
+
+
+class Scope:
+    """The model's graph, or a subgraph. A step that reports a problem leaves it unchanged."""
+
+    def __init__(self, draft: Draft, outer: "Scope | None" = None) -> None:
+        self.draft = draft
+        self.outer = outer
+        self.depth: int = outer.depth + 1 if outer else 0
+        self.name = "body" if outer else "graph"
+        self._graph = GraphProto()
+        self._own: set[str] = set()
+        self._outputs: set[str] = set()
+
+    def add_input(
+        self, name: str, declared: TypeProto, default: TensorProto | Literal | None = None
+    ) -> Value:
+        value = Value(name, declared)
+        if default is not None:
+            code = declared.tensor_type.elem_type
+            tensor = default.to_tensor(code) if isinstance(default, Literal) else default
+            found = Value.of_constant(name, tensor).type
+            if reconcile(declared, found) is None:
+                raise Fault(
+                    "type_mismatch", f"The default of {value} is {show_type(found)}: make them agree."
+                )
+            self.draft.keep(self.draft.add_constant(name, tensor))
+        self._graph.input.add(name=name, type=_if_known(declared))
+        self._own.add(name)
+        return value
+
+    def add_node(
+        self,
+        operator: Operator,
+        inputs: Sequence[Value | None],
+        outputs: Sequence[str],
+        attributes: Mapping[str, AttributeProto] | None,
+        report: Report,
+        *,
+        name: str | None = None,
+        strict: bool = True,
+    ) -> list[Value] | None:
+        """Checks and adds a node, or reports all that is wrong with it and returns None.
+
+        `attributes` is None when they had faults: the rest is still checked. A skipped output is named "".
+        """
+        before = len(report.problems)
+        inference.check_counts(operator, inputs, outputs, report)
+        if len(inputs) not in operator.input_counts:
+            return None
+        inputs = [self._settle_input(operator, inputs, index, report) for index in range(len(inputs))]
+        inference.check_types(operator, inputs, report)
+        if attributes is None or len(report.problems) > before:
+            return None
+        node = NodeProto(
+            op_type=operator.name,
+            domain=operator.domain or None,
+            name=name,
+            input=[value.name if value else "" for value in inputs],
+            output=outputs,
+            attribute=attributes.values(),
+        )
+        try:
+            types = inference.infer_outputs(operator, node, inputs, self.draft.catalogue.opsets)
+        except Fault as fault:
+            if strict:
+                report.error(fault.code, str(fault))
+                return None
+            types = inference.constrained_outputs(operator, inputs, len(outputs))
+        self.draft.count_node(operator, self.depth, report)
+        values = [Value(*output) for output in zip(outputs, types, strict=True)]
+        self._append(operator, node, inputs, values)
+        return values
+
+    def _settle_input(
+        self, operator: Operator, inputs: Sequence[Value | None], position: int, report: Report
+    ) -> Value | None:
+        value = inputs[position]
+        if value is None or value.literal is None:
+            return value
+        with report.at("inputs", position).catching():
+            return self.draft.settle(value, inference.literal_datatype(operator, inputs, position))
+        return Value(value.name)
+
+    def _append(
+        self, operator: Operator, node: NodeProto, inputs: Sequence[Value | None], outputs: list[Value]
+    ) -> None:
+        self._graph.node.append(node)
+        self._own.update(node.output)
+        for value in filter(None, inputs):
+            self.draft.keep(value)
+        if (operator.domain, operator.name) == ("", "Constant"):
+            outputs[0].data = inference.constant_data(node)
+        if operator.declaration:  # nothing that reads the file later can infer these
+            for value in outputs:
+                if value.name and _if_known(value.type):
+                    self._graph.value_info.add(name=value.name, type=value.type)
+
+    def alias(self, value: Value, name: str, report: Report) -> Value:
+        """The same value under another name."""
+        if value.name == name:
+            return value
+        added = self.add_node(self.draft.catalogue.find("Identity", ""), [value], [name], {}, report.pinned())
+        return added[0] if added else Value(name)
+
+    def add_output(self, value: Value, report: Report, declared: TypeProto | None = None) -> None:
+        """`declared` replaces the inferred type: see `declared_type`."""
+        value = self.draft.settle(value)
+        if self.outer and (value.name not in self._own or value.name in self._outputs):
+            # The runtime wants each output of a subgraph to be a separate value, made in it.
+            value = self.alias(value, self.draft.names.take(value.name), report)
+        if value.name in self._outputs:
+            raise Fault("duplicate_name", f"{value.name!r} is already an output: list it once.")
+        self.draft.keep(value)
+        self._outputs.add(value.name)
+        self._graph.output.add(name=value.name, type=_if_known(declared or value.type))
+
+    def to_graph(self) -> GraphProto:
+        graph = GraphProto()
+        graph.CopyFrom(self._graph)
+        graph.name = self.name
+        del graph.value_info[:]
+        graph.value_info.extend(info for info in self._graph.value_info if info.name not in self._outputs)
+        return graph
+
+
+def declared_type(value: Value, declared: TypeProto) -> TypeProto:
+    """The type of an output that states one, with the gaps filled from what was inferred."""
+    agreed = reconcile(declared, value.type)
+    if agreed is None:
+        message = f"The output is declared as {show_type(declared)}, but is {value}: correct the declaration."
+        raise Fault("type_mismatch", message)
+    return agreed
+
+
+def _if_known(found: TypeProto) -> TypeProto | None:
+    return found if found.WhichOneof("value") else None

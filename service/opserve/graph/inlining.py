@@ -1,0 +1,170 @@
+"""Copies one model into another: for a spec's `model` nodes, and for the portable form of compiled ops."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, GraphProto, ModelProto, TypeProto, helper
+
+from opserve.graph.catalogue import Catalogue, version_at
+from opserve.graph.export import describe_model, opsets_of, without_functions
+from opserve.graph.operators import Operator, canonical_domain
+from opserve.graph.ordering import names_written
+from opserve.graph.report import Fault, Report, show, suggest
+from opserve.graph.spec_reader import GraphReader
+from opserve.graph.value_types import element_type, read_type, reconcile, shape_of, show_type
+from opserve.graph.values import Value
+from opserve.signature import Dimension
+
+
+def describe_for(model: ModelProto, catalogue: Catalogue, label: str) -> dict[str, Any]:
+    """`model` as a spec in the opset of `catalogue`, whose kernels it adds to."""
+    model = without_functions(model)
+    described = describe_model(_converted(model, catalogue, label), every_domain=True)
+    catalogue.adopt(opsets_of(model), described.get("kernels", {}))
+    return described
+
+
+def _converted(model: ModelProto, catalogue: Catalogue, label: str) -> ModelProto:
+    ours = catalogue.opsets[""]
+    theirs = opsets_of(model).get("", ours)
+    if all(version_at("", op, theirs) is version_at("", op, ours) for op in _standard_ops(model.graph)):
+        return model
+    try:
+        converted = onnx.version_converter.convert_version(model, ours)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        reason = str(error).rpartition("failed: ")[2].strip(" .\n")
+        failure = f"{label} uses opset {theirs} and cannot be converted to {ours} ({reason})"
+        raise Fault("opset_mismatch", f'{failure}: set "opset": {theirs}.') from None
+    helper.set_model_props(converted, {entry.key: entry.value for entry in model.metadata_props})
+    return converted
+
+
+def _standard_ops(graph: GraphProto) -> set[str]:
+    found = {node.op_type for node in graph.node if not canonical_domain(node.domain)}
+    return found.union(
+        *(_standard_ops(a.g) for node in graph.node for a in node.attribute if a.HasField("g"))
+    )
+
+
+def splice(
+    host: GraphReader,
+    described: Mapping[str, Any],
+    inputs: Mapping[str, Value],
+    outputs: Mapping[str, str],
+    prefix: str,
+    report: Report,
+) -> dict[str, Value]:
+    """Adds the nodes that `outputs` need. It maps the model's outputs to names that the host has taken."""
+    defaults = {
+        p["name"]: p["default"] for p in described.get("inputs", ()) if isinstance(p, dict) and "default" in p
+    }
+    constants = {name: tensor for name, tensor in defaults.items() if name not in inputs}
+    body = {"constants": constants | described.get("constants", {}), "nodes": described.get("nodes", [])}
+    values = {name: Value(wanted) for name, wanted in outputs.items()} | dict(inputs)
+    # The model has already run, whatever shape inference makes of it.
+    reader = GraphReader(host.scope, report.pinned(), host.inline, strict=False, prefix=prefix, values=values)
+    reader.declare(body)
+    roots = [i for i, node in enumerate(body["nodes"]) if not outputs.keys().isdisjoint(names_written(node))]
+    reader.read_body(body, roots)
+    return {name: host.scope.alias(values[name], wanted, report) for name, wanted in outputs.items()}
+
+
+def inline_node(
+    host: GraphReader, fields: Mapping[str, Any], described: Mapping[str, Any], report: Report
+) -> dict[str, Value]:
+    """Checks a `model` node against the model's inputs and outputs, and adds it."""
+    label, before = f"The model {show(fields['model'])}", len(report.problems)
+    takes, gives = (_ports(described.get(side, ())) for side in ("inputs", "outputs"))
+    for side, known in (("input", takes), ("output", gives)):
+        for name in fields.get(f"{side}s", {}):
+            if name not in known:
+                message = f"{label} has no {side} {show(name)}: {suggest(name, known)}"
+                report.at(f"{side}s", name).error(f"unknown_{side}", message)
+    for name, local in fields["outputs"].items():
+        if not local or not isinstance(local, str):
+            report.at("outputs", name).error("bad_field", f"{show(local)} is not a name: give a string.")
+    inputs = _bind_inputs(host, fields.get("inputs", {}), takes, label, report)
+    if len(report.problems) > before:
+        return {}
+    prefix = host.scope.draft.node_names.take(fields.get("name") or fields["model"]) + "/"
+    wanted = {name: host.values[local].name for name, local in fields["outputs"].items()}
+    made = splice(host, described, inputs, wanted, prefix, report)
+    sizes = _bound_sizes(inputs, takes)
+    for name, value in made.items():
+        if "datatype" in gives[name]:
+            value.type = _completed(value.type, read_type(gives[name]), sizes)
+    return {local: made[name] for name, local in fields["outputs"].items()}
+
+
+def _ports(ports: Any) -> dict[str, Mapping[str, Any]]:
+    return dict((port, {}) if isinstance(port, str) else (port["name"], port) for port in ports)
+
+
+def _bind_inputs(
+    host: GraphReader, given: Mapping[str, Any], takes: Mapping[str, Any], label: str, report: Report
+) -> dict[str, Value]:
+    operands = {name: host.operand(written, report.at("inputs", name)) for name, written in given.items()}
+    bound = {}
+    for name, port in takes.items():
+        declared, value = read_type(port), operands.get(name)
+        if value is None:
+            if "default" not in port:
+                message = f"{label} needs the input {show(name)} ({show_type(declared)}): add it."
+                (report.at("inputs") if given else report).error("missing_input", message)
+            continue
+        with report.at("inputs", name).catching():
+            bound[name] = value = host.scope.draft.settle(value, element_type(declared))
+            if reconcile(declared, value.type) is None:
+                takes_that = f"{label} takes {show_type(declared)} for {show(name)}"
+                raise Fault("type_mismatch", f"{takes_that}, but is given {value}: make them agree.")
+    return bound
+
+
+def _bound_sizes(inputs: Mapping[str, Value], takes: Mapping[str, Any]) -> dict[Dimension, Dimension]:
+    """What the model's names of dimensions stand for in the host."""
+    return {
+        theirs: ours
+        for name, value in inputs.items()
+        for theirs, ours in zip(takes[name].get("shape", ()), shape_of(value.type) or (), strict=False)
+        if isinstance(theirs, str)
+    }
+
+
+def _completed(inferred: TypeProto, declared: TypeProto, sizes: Mapping[Dimension, Dimension]) -> TypeProto:
+    """Fills an inferred type's gaps from the declared one, except a fixed first size, which is often false."""
+    if (shape := shape_of(declared)) is not None:
+        ours = [
+            size if axis and isinstance(size, int) else sizes.get(size) for axis, size in enumerate(shape)
+        ]
+        declared = helper.make_tensor_type_proto(element_type(declared), ours)
+    if not inferred.WhichOneof("value"):
+        return declared
+    return reconcile(inferred, declared) or inferred
+
+
+def expand_op(
+    host: GraphReader,
+    operator: Operator,
+    inputs: Sequence[Value | None],
+    outputs: Sequence[str],
+    attributes: Mapping[str, AttributeProto],
+    name: str | None,
+) -> list[Value] | None:
+    """Adds a compiled op's meaning in standard ops. None for any other op."""
+    given = {key: helper.get_attribute_value(attribute) for key, attribute in attributes.items()}
+    function = operator.declaration.portable(given) if operator.declaration else None
+    if function is None:
+        return None
+    bound = {formal: value for formal, value in zip(function.input, inputs, strict=False) if value}
+    graph = helper.make_graph(
+        function.node,
+        function.name,
+        [helper.make_value_info(formal, value.type) for formal, value in bound.items()],
+        [helper.make_empty_tensor_value_info(formal) for formal in function.output],
+    )
+    model = helper.make_model(graph, opset_imports=function.opset_import)
+    described = describe_for(model, host.scope.draft.catalogue, f"The portable form of {operator.name}")
+    wanted = {formal: output for formal, output in zip(function.output, outputs, strict=False) if output}
+    made = splice(host, described, bound, wanted, f"{name or operator.name}/", host.report)
+    return [made.get(formal, Value("")) for formal in function.output[: len(outputs)]]
