@@ -16,10 +16,11 @@ def name_nodes(model: onnx.ModelProto) -> int:
     kept = set()
     named = 0
     for position, node in enumerate(nodes):
-        if node.name and node.name not in kept:
-            kept.add(node.name)
+        given = node.name if isinstance(node.name, str) else ""  # bytes, when it is not UTF-8
+        if given and given not in kept:
+            kept.add(given)
             continue
-        name = f"{node.name or node.op_type}_{position}"
+        name = f"{given or node.op_type}_{position}"
         while name in taken:
             name += "_"
         node.name = name

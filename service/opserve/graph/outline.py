@@ -15,7 +15,7 @@ def outline(model: onnx.ModelProto, location: str) -> onnx.ModelProto:
     """In the copy, each large tensor is external data at the start of the file `location`."""
     source = model.graph
     graph = onnx.GraphProto(
-        name=source.name,
+        name="outline",
         node=source.node,
         input=source.input,
         output=source.output,

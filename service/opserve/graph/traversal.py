@@ -29,33 +29,32 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Every tensor that the runtime may load."""
-    yield from _graph_tensors(model.graph)
+    yield from _held_tensors([model.graph])
     for function in model.functions:
         yield from _attribute_tensors(function.attribute_proto)
         for node in function.node:
             yield from _attribute_tensors(node.attribute)
 
 
-def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for sparse in graph.sparse_initializer:
-        yield from (sparse.values, sparse.indices)
-    for node in graph.node:
-        yield from _attribute_tensors(node.attribute)
-
-
 def _attribute_tensors(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
     # An attribute's declared type is not trusted: a file may fill any field.
     for attribute in attributes:
-        for _, value in attribute.ListFields():
-            if isinstance(value, onnx.TensorProto):
-                yield value
-            elif isinstance(value, onnx.GraphProto):
-                yield from _graph_tensors(value)
-            elif isinstance(value, onnx.SparseTensorProto):
-                yield from (value.values, value.indices)
-        yield from attribute.tensors
-        for graph in attribute.graphs:
-            yield from _graph_tensors(graph)
-        for sparse in attribute.sparse_tensors:
-            yield from (sparse.values, sparse.indices)
+        for field, value in attribute.ListFields():
+            if field.name in ("t", "g", "sparse_tensor"):
+                yield from _held_tensors([value])
+            elif field.name in ("tensors", "graphs", "sparse_tensors"):
+                yield from _held_tensors(value)
+
+
+def _held_tensors(
+    holders: Iterable[onnx.TensorProto | onnx.SparseTensorProto | onnx.GraphProto],
+) -> Iterator[onnx.TensorProto]:
+    for holder in holders:
+        if isinstance(holder, onnx.TensorProto):
+            yield holder
+        elif isinstance(holder, onnx.SparseTensorProto):
+            yield from (holder.values, holder.indices)
+        else:
+            yield from holder.initializer
+            yield from _held_tensors(holder.sparse_initializer)
+            yield from _attribute_tensors(attribute for node in holder.node for attribute in node.attribute)

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import onnx
 
-from opserve.errors import Forbidden, InvalidModel, OpserveError, Problem, invalid_model
+from opserve.errors import Forbidden, InvalidModel, Problem, invalid_model
 from opserve.graph.names import name_nodes
-from opserve.graph.traversal import all_nodes
+from opserve.graph.operators import domain_label
+from opserve.graph.traversal import all_nodes, all_tensors
 from opserve.signature import Signature
 from opserve.worker.model_files import find_external_data, read_model
 from opserve.worker.op_support import read_opsets, support_problems
@@ -31,10 +32,12 @@ _SUPPORT_REFUSALS = {
     "unsupported_opset": "is till opset",
     "missing_opset": "Missing opset in the model",
     "unknown_op": "No Op registered|is not a registered function/op|No opset import for domain",
-    "op_needs_opset": "No Op registered|is not a registered function/op",
-    "no_kernel": "Could not find an implementation",
+    "wrong_opset": "No Op registered|is not a registered function/op|is deprecated",
+    "no_kernel": "Could not find an implementation|Failed to find kernel",
 }
-_NAMED_NODE = re.compile(r"""In Node, \("(.*?)", |[Nn]ode \((.*?)\)[ .:]|node with name '(.*)'|Node:(\S+)""")
+_NAMED_NODE = re.compile(
+    r"""In Node, \("(.*?)", |[Nn]ode \((.*?)\)[ .:]|node with name '(.*)'|node:'(.*?)' ep:|Node:(\S+)"""
+)
 
 
 @dataclass
@@ -52,12 +55,13 @@ class Examination:
 def examine(path: Path, *, allow_kernels: bool) -> Examination:
     """Raises InvalidModel for a file that must not reach the runtime, and Forbidden for its kernels."""
     model = read_model(path)
+    _check_text(model)
     renamed = name_nodes(model) > 0
     _check_kernels(model, allow_kernels)
     external = find_external_data(model, path.parent)
     inferred, warnings = check_statically(model)
     if external.problems:
-        raise invalid_model([*external.problems, *support_problems(model), *warnings])
+        raise invalid_model([*external.problems, *support_problems(model, inferred), *warnings])
     signature = read_signature(model.graph, inferred)
     if model.ir_version < _FIRST_IR_WITH_DEFAULTS:
         signature = without_defaults(signature, model.graph)
@@ -67,7 +71,7 @@ def examine(path: Path, *, allow_kernels: bool) -> Examination:
         renamed=renamed,
         problems=warnings + type_warnings(signature),
         signature=signature,
-        opsets=read_opsets(model.opset_import),
+        opsets={domain_label(domain): opset for domain, opset in read_opsets(model.opset_import).items()},
         op_counts=dict(Counter(node.op_type for node in all_nodes(model)).most_common()),
         size_bytes=sum((path.parent / file).stat().st_size for file in files),
         files=files,
@@ -76,7 +80,8 @@ def examine(path: Path, *, allow_kernels: bool) -> Examination:
 
 def explain_refusal(examination: Examination, error: Exception) -> InvalidModel:
     """Every problem with a model for which registering ops or creating a session raised `error`."""
-    errors = support_problems(examination.model)
+    inferred, _ = check_statically(examination.model)
+    errors = support_problems(examination.model, inferred)
     if not any(re.search(_SUPPORT_REFUSALS[problem.code], str(error)) for problem in errors):
         errors.insert(0, _refusal(examination.model, error))
     at_fault = {problem.node for problem in errors}
@@ -84,11 +89,25 @@ def explain_refusal(examination: Examination, error: Exception) -> InvalidModel:
     return invalid_model(errors + warnings)
 
 
+def _check_text(model: onnx.ModelProto) -> None:
+    """Protobuf gives bytes for text that is not UTF-8, and no reply could hold such a name."""
+    ports = [*model.graph.input, *model.graph.output]
+    texts: list[object] = [
+        *(named.name for named in (*ports, *model.functions, *all_tensors(model))),
+        *(size.dim_param for port in ports for size in port.type.tensor_type.shape.dim),
+        *(owner.domain for owner in (*model.opset_import, *model.functions)),
+        *(text for node in all_nodes(model) for text in (node.op_type, node.domain)),
+    ]
+    if garbled := next((text for text in texts if isinstance(text, bytes)), None):
+        message = f"The name {garbled[:100]!r} is not UTF-8 text: rename it, or export the model again."
+        raise invalid_model([Problem("error", "invalid_name", message)])
+
+
 def _check_kernels(model: onnx.ModelProto, allowed: bool) -> None:
     try:
         kernels = read_kernels(model)
     except OpError as error:
-        raise invalid_model([Problem("error", "invalid_kernel", str(error))]) from None
+        raise invalid_model([Problem("error", "custom_op_refused", str(error))]) from None
     if kernels and not allowed:
         raise Forbidden(
             f"The model carries OpenCL kernels ({', '.join(kernels)}), which are code that runs "
@@ -98,8 +117,8 @@ def _check_kernels(model: onnx.ModelProto, allowed: bool) -> None:
 
 
 def _refusal(model: onnx.ModelProto, error: Exception) -> Problem:
-    if isinstance(error, OpError | OpserveError):
-        return Problem("error", "invalid_kernel", str(error))
+    if isinstance(error, OpError):
+        return Problem("error", "custom_op_refused", str(error))
     code, reason = known_cause(error) or ("session_refused", plain_text(str(error)))
     found = _NAMED_NODE.search(str(error))
     name = found[found.lastindex or 0] if found else None

@@ -73,7 +73,7 @@ _KINDS = (
         rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]",
         "truncated_model",
         "an ONNX model that is cut short or damaged ({size:,} bytes arrived): "
-        "compare its size with the original's, and copy or download it again in binary mode",
+        "compare its size with the original's, and copy or send it again unchanged (curl -T, not -d)",
     ),
 )
 _UNKNOWN = "not an ONNX model: send the .onnx file itself, as with `curl -T model.onnx`"

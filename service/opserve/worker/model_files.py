@@ -4,7 +4,9 @@ The runtime and onnx both follow a tensor's `location` wherever it leads, so not
 location before it is known to lie under the model's own folder.
 """
 
+import contextlib
 import math
+import mmap
 import re
 import shutil
 from collections import defaultdict
@@ -45,20 +47,25 @@ class ExternalData:
 
 def read_model(path: Path) -> onnx.ModelProto:
     """The model without its external data. Raises InvalidModel, saying what the file is instead."""
-    if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+    size = path.stat().st_size
+    if 0 < size <= onnx.checker.MAXIMUM_PROTOBUF:
+        with contextlib.suppress(DecodeError), path.open("rb") as file:
+            # Mapping the file takes half the time and memory that reading it does.
+            with (
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+                memoryview(mapped) as content,
+            ):
+                model = onnx.ModelProto.FromString(content)  # type: ignore[arg-type]
+            if model.HasField("graph"):
+                return model
+    problem = identify(path)
+    if problem.code == "truncated_model" and size > onnx.checker.MAXIMUM_PROTOBUF:
         message = (
             "The file is larger than the 2 GiB that one ONNX file can hold: save the model "
             "with external data (onnx.save with save_as_external_data=True) and send both files."
         )
-        raise invalid_model([Problem("error", "model_file_too_large", message)])
-    try:
-        model = onnx.ModelProto.FromString(path.read_bytes())
-    except DecodeError:
-        raise invalid_model([identify(path)]) from None
-    # Exporters write the opsets after the graph, so a file may be cut between the two and still parse.
-    if not model.HasField("graph") or not model.ir_version:
-        raise invalid_model([identify(path)])
-    return model
+        problem = Problem("error", "model_file_too_large", message)
+    raise invalid_model([problem])
 
 
 def find_external_data(model: onnx.ModelProto, folder: Path) -> ExternalData:

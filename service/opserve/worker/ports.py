@@ -1,14 +1,14 @@
 """A graph's inputs and outputs as a Signature."""
 
-import re
 from dataclasses import replace
 
 import onnx
 import onnxruntime
 
 from opserve.errors import Problem
-from opserve.signature import Dimension, Port, Signature
-from opserve_ops.datatypes import BY_ONNX, DATATYPES
+from opserve.graph.value_types import name_type, write_type
+from opserve.signature import Port, Signature
+from opserve_ops.datatypes import DATATYPES
 
 UNDEFINED = "UNDEFINED"
 
@@ -17,10 +17,10 @@ def read_signature(graph: onnx.GraphProto, inferred: onnx.GraphProto) -> Signatu
     """Inputs as `graph` declares them, and outputs as shape inference has completed them."""
     defaults = {tensor.name for tensor in graph.initializer}
     defaults.update(sparse.values.name for sparse in graph.sparse_initializer)
-    inputs = [_port(value.name, value.type) for value in graph.input]
+    inputs = [_port(value) for value in graph.input]
     return Signature(
         tuple(replace(port, optional=True) if port.name in defaults else port for port in inputs),
-        tuple(_port(value.name, value.type) for value in inferred.output),
+        tuple(_port(value) for value in inferred.output),
     )
 
 
@@ -35,10 +35,7 @@ def complete_signature(signature: Signature, session: onnxruntime.InferenceSessi
     types = {output.name: output.type for output in session.get_outputs()}
 
     def complete(port: Port) -> Port:
-        element = re.fullmatch(r"tensor\((\w+)\)", types.get(port.name, ""))
-        if port.datatype != UNDEFINED or not element:
-            return port
-        return replace(port, datatype=_datatype(onnx.TensorProto.DataType.Value(element[1].upper())))
+        return replace(port, datatype=name_type(types[port.name])) if port.datatype == UNDEFINED else port
 
     return replace(signature, outputs=tuple(map(complete, signature.outputs)))
 
@@ -57,35 +54,13 @@ def type_warnings(signature: Signature) -> list[Problem]:
     ]
 
 
-def _port(name: str, declared: onnx.TypeProto) -> Port:
-    match declared.WhichOneof("value"):
-        case None:
-            return Port(name, UNDEFINED, None)
-        case "tensor_type":
-            return Port(name, _datatype(declared.tensor_type.elem_type), _shape(declared.tensor_type))
-        case "optional_type":
-            return replace(_port(name, declared.optional_type.elem_type), optional=True)
-        case "map_type" if (value := _port(name, declared.map_type.value_type)).kind == "tensor":
-            return replace(value, kind="map", key_datatype=_datatype(declared.map_type.key_type))
-        case "sequence_type":
-            element = _port(name, declared.sequence_type.elem_type)
-            if element.kind in ("tensor", "map"):
-                return replace(element, kind="sequence" if element.kind == "tensor" else "sequence_of_maps")
-    return Port(name, str(declared.WhichOneof("value")).removesuffix("_type").upper(), None)
-
-
-def _datatype(code: int) -> str:
-    if code in BY_ONNX:
-        return BY_ONNX[code].name
-    return onnx.TensorProto.DataType.Name(code) if code in onnx.TensorProto.DataType.values() else UNDEFINED
-
-
-def _shape(tensor: onnx.TypeProto.Tensor) -> tuple[Dimension, ...] | None:
-    return tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
-
-
-def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> Dimension:
-    if dimension.HasField("dim_value"):
-        return dimension.dim_value if dimension.dim_value >= 0 else None  # some exporters write -1 for "any"
+def _port(value: onnx.ValueInfoProto) -> Port:
+    try:
+        described = write_type(value.type)
+    except KeyError:  # a code that is no element type, which the runtime will refuse
+        described = {}
+    port = Port.from_json({"name": value.name, "datatype": UNDEFINED, "shape": None, **described})
+    if port.shape is None:
+        return port
     # Shape inference makes up a name for each dimension that it knows nothing about.
-    return None if dimension.dim_param.startswith("unk__") else dimension.dim_param or None
+    return replace(port, shape=tuple(None if str(size).startswith("unk__") else size for size in port.shape))

@@ -1,5 +1,6 @@
 """ONNX Runtime's error messages, reduced to what a client can use."""
 
+import os
 import re
 
 from opserve.errors import Problem
@@ -19,11 +20,7 @@ _NOISE = re.compile(
     r"Load model from .*? failed:|Exception during (?:initialization|loading): |This is an invalid model\. "
     r"|Invalid model\. |Fatal error: |\[(?:Shape|Type)InferenceError\] |Inference error\(s\): |^Error:? "
 )
-# Node and tensor names look like paths too (/encoder/layer.0/Add), so only real roots count.
-_PATH = re.compile(
-    r"(?<![\w./-])/(?:app|data|dev|etc|home|media|mnt|models|onnxruntime_src|opt|proc|root|run|srv|tmp|usr|var"
-    r"|work)(?:/[^\s/'\"\])]+)*/([^\s/'\"\])]+)"
-)
+_PATH = re.compile(r"""(?<![\w./-])(?P<root>/[\w.-]{1,255})(?:/[^\s/'"\])]+)*/(?P<file>[^\s/'"\])]+)""")
 
 _OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc|Cannot allocate memory")
 _REMEDIES = (
@@ -33,6 +30,11 @@ _REMEDIES = (
         "the locale {} is not installed on the server: generate it there (on Debian, install the package "
         "`locales` and run `locale-gen`), use opserve's image, or set the `locale` attribute of "
         "StringNormalizer to C.UTF-8.",
+    ),
+    (
+        re.compile(r"(?:Could not find an implementation|Failed to find kernel) for (\w+)"),
+        "no_kernel",
+        "it has no kernel for {} with these types: cast them to a common one, such as FP32.",
     ),
     (
         re.compile(r"Unknown Category"),
@@ -67,10 +69,15 @@ def plain_text(report: str) -> str:
     """One line, without status codes, C++ source locations and signatures, or folders."""
     before, *after = _SOURCE_LINE.split(_STATUS.sub("", report))
     text = before + " ".join(_FAILED_CONDITION.sub("", _without_function(part)) for part in after)
-    text = " ".join(_PATH.sub(r"\1", _NOISE.sub("", text)).split())
+    text = " ".join(_PATH.sub(_without_folder, _NOISE.sub("", text)).split())
     if len(text) > _LONGEST_TEXT:
         return text[:_LONGEST_TEXT] + "..."
     return (text or "no reason was given").rstrip(".:, ") + "."
+
+
+def _without_folder(path: re.Match[str]) -> str:
+    """Node and tensor names look like paths too, such as /encoder/layer.0/Add, and stay whole."""
+    return path["file"] if os.path.isdir(path["root"]) else path[0]  # noqa: PTH112 - it never raises
 
 
 def _without_function(text: str) -> str:

@@ -13,6 +13,8 @@ _NO_FILE = "#"  # the checker looks for any other location in the working direct
 _MOST_WARNINGS = 20
 _REFUSALS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError)
 _INFERENCE_FAILURE = re.compile(r"\(op_type:(?P<op>[^,()]*), node name: (?P<node>.*?)\): (?=\[)")
+# Inference lacked a value or a type: it is external data, or comes from a later or a failed node.
+_UNINFORMED = re.compile(r"from external tensors|expected to have .*type|but instead is null|type was null")
 
 
 def check_statically(model: onnx.ModelProto) -> tuple[onnx.GraphProto, list[Problem]]:
@@ -54,14 +56,11 @@ def _checker_warnings(serialized: bytes) -> list[Problem]:
 
 
 def _inference_warnings(report: str) -> list[Problem]:
-    warnings: list[Problem] = []
+    warnings = []
     for line in report.splitlines():
         found = list(_INFERENCE_FAILURE.finditer(line))
         text = line[found[-1].end() :] if found else line
-        if not text.strip() or "from external tensors" in text:
-            continue
-        # A node that fails leaves its outputs untyped, and then every node after it fails too.
-        if warnings and re.search(r"expected to have (tensor )?type|but instead is null|type was null", text):
+        if not text.strip() or _UNINFORMED.search(text):
             continue
         node, op = (found[-1]["node"], found[-1]["op"]) if found else (None, None)
         place = f" at node '{node}' ({op})" if node else ""
