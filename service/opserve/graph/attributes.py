@@ -147,7 +147,7 @@ def write_attribute(attribute: AttributeProto, write_graph: Callable[[GraphProto
         "sparse_tensor": lambda s: {"shape": list(s.dims), "indices": s.indices, "values": s.values},
         "type_proto": write_type,
         "graph": write_graph,
-    }.get(kind.removesuffix("s"), lambda plain: plain)  # type: ignore[assignment]
+    }.get(kind.removesuffix("s"), lambda plain: plain)
     return [write(item) for item in value] if kind.endswith("s") else write(value)
 
 

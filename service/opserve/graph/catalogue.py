@@ -85,7 +85,7 @@ def describe_ops() -> list[dict[str, Any]]:
 
 def _needs_no_kernel(operator: Operator) -> bool:
     """The runtime expands a function into its body, and turns a Constant into an initializer."""
-    schema = operator.schema
+    schema: Any = operator.schema
     is_function = schema is not None and (schema.has_function or schema.has_context_dependent_function)
     return is_function or operator.name == "Constant"
 

@@ -58,7 +58,7 @@ class Literal:
             return self._integers(datatype, 0, 1).astype(dtype)
         if datatype in INTEGER_TYPES:
             self._require(datatype, {int, float})
-            limits = ml_dtypes.iinfo(dtype)
+            limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
             wide = np.int64 if limits.min else np.uint64
             return self._integers(datatype, int(limits.min), int(limits.max)).astype(wide).astype(dtype)
         return self._floats(datatype, dtype)

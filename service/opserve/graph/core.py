@@ -103,7 +103,7 @@ class Scope:
         self.name = "body" if outer else "graph"
         self._graph = GraphProto()
         self._own: set[str] = set()
-        self._outputs: set[str] = set()
+        self.output_names: set[str] = set()
 
     def add_input(
         self, name: str, declared: TypeProto, default: TensorProto | Literal | None = None
@@ -199,21 +199,25 @@ class Scope:
     def add_output(self, value: Value, report: Report, declared: TypeProto | None = None) -> None:
         """`declared` replaces the inferred type: see `declared_type`."""
         value = self.draft.settle(value)
-        if self.outer and (value.name not in self._own or value.name in self._outputs):
+        if self.outer and (value.name not in self._own or value.name in self.output_names):
             # The runtime wants each output of a subgraph to be a separate value, made in it.
             value = self.alias(value, self.draft.names.take(value.name), report)
-        if value.name in self._outputs:
+        if value.name in self.output_names:
             raise Fault("duplicate_name", f"{value.name!r} is already an output: list it once.")
         self.draft.keep(value)
-        self._outputs.add(value.name)
+        self.output_names.add(value.name)
         self._graph.output.add(name=value.name, type=_if_known(declared or value.type))
+
+    def remove_output(self, name: str) -> None:
+        self.output_names.remove(name)
+        self._graph.output.remove(next(port for port in self._graph.output if port.name == name))
 
     def to_graph(self) -> GraphProto:
         graph = GraphProto()
         graph.CopyFrom(self._graph)
         graph.name = self.name
         del graph.value_info[:]
-        graph.value_info.extend(info for info in self._graph.value_info if info.name not in self._outputs)
+        graph.value_info.extend(info for info in self._graph.value_info if info.name not in self.output_names)
         return graph
 
 

@@ -125,7 +125,9 @@ def infer_outputs(
 def _infer_declared(
     declaration: Declaration, node: NodeProto, inputs: Sequence[Value | None]
 ) -> list[TypeProto]:
-    infos = [v and TensorInfo(DATATYPE_NAMES.get(element_type(v.type)), shape_of(v.type)) for v in inputs]
+    infos = [
+        TensorInfo(DATATYPE_NAMES.get(element_type(v.type)), shape_of(v.type)) if v else None for v in inputs
+    ]
     attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
     return [
         helper.make_tensor_type_proto(read_datatype(info.datatype), info.shape)

@@ -132,7 +132,7 @@ def _bound_sizes(inputs: Mapping[str, Value], takes: Mapping[str, Any]) -> dict[
 
 
 def _completed(inferred: TypeProto, declared: TypeProto, sizes: Mapping[Dimension, Dimension]) -> TypeProto:
-    """Fills an inferred type's gaps from the declared one, except a fixed first size, which is often false."""
+    """Fills an inferred type's gaps from the declared one, but for a fixed first size (often false)."""
     if (shape := shape_of(declared)) is not None:
         ours = [
             size if axis and isinstance(size, int) else sizes.get(size) for axis, size in enumerate(shape)

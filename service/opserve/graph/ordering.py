@@ -40,8 +40,8 @@ def run_order(
     """
     producers: dict[str, int] = {}
     for position, node in enumerate(nodes):
-        for name in filter(None, names_written(node)):
-            producers.setdefault(name, position)
+        for written in filter(None, names_written(node)):
+            producers.setdefault(written, position)
     depths: dict[int, int | None] = {}  # on the stack, or None when done
     for root in roots:
         if root in depths:

@@ -54,7 +54,7 @@ def read_spec(
     if fields.get("format", FORMAT) != FORMAT:
         message = f"This release reads format {FORMAT}, not {fields['format']}: upgrade opserve."
         raise invalid_model([Problem("error", "unsupported_format", message, path="/format")])
-    draft = Draft(_read_catalogue(fields, report))
+    draft = Draft(read_catalogue(fields, report))
     draft.doc, draft.metadata = fields.get("doc", ""), _read_metadata(fields.get("metadata", {}), report)
     inline = functools.partial(_inline, functools.cache(functools.partial(_fetch, resolver, draft)))
     reader = GraphReader(draft.root, report, inline, expand, strict=fields.get("strict", True))
@@ -63,7 +63,7 @@ def read_spec(
     return reader
 
 
-def _read_catalogue(fields: Mapping[str, Any], report: Report) -> Catalogue:
+def read_catalogue(fields: Mapping[str, Any], report: Report) -> Catalogue:
     given, opsets = fields.get("opset", {}), {}
     for domain, version in given.items() if isinstance(given, Mapping) else [("", given)]:
         with (report.at("opset", domain) if isinstance(given, Mapping) else report.at("opset")).catching():
