@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 
 import obstore
@@ -32,30 +33,19 @@ class BucketObjects(Objects):
         self._url = url
         self._cache = cache
         self._staging = cache / "staging"
-        self._store: S3Store | None = None
         self._cache_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def _connect(self) -> S3Store:
-        """The endpoint, the region and the keys come from the usual AWS_* variables."""
-        if self._store is None:
-            plain_http = any(
-                value.startswith("http://")
-                for name, value in os.environ.items()
-                if name.startswith("AWS_ENDPOINT")
-            )
-            self._store = S3Store.from_url(
-                self._url,
-                # A large file may take long, so it is silence that ends a request. Clients are waiting, so
-                # an outage is reported in seconds rather than after obstore's three minutes of retries.
-                client_options={
-                    "allow_http": plain_http,
-                    "connect_timeout": "3s",
-                    "read_timeout": "10s",
-                    "timeout": "1h",
-                },
-                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
-            )
-        return self._store
+        return self._quick
+
+    @cached_property
+    def _quick(self) -> S3Store:
+        return _client(self._url, timeout="5s", read_timeout="5s")
+
+    @cached_property
+    def _patient(self) -> S3Store:
+        """For a model's files, which may be large and the link slow."""
+        return _client(self._url, timeout="3h", read_timeout="2m")
 
     def create(self, key: str, content: bytes) -> bool:
         # A failed request may have been carried out, and a race may be lost with a reset connection
@@ -92,7 +82,7 @@ class BucketObjects(Objects):
             for file in files:
                 key, source = f"{upload}/{file.path}", folder / file.path
                 obstore.put(
-                    self._connect(), key, source, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE
+                    self._patient, key, source, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE
                 )
         with suppress(OSError):  # it only saves a download
             disk.link_files(folder, (file.path for file in files), self._cache / upload)
@@ -123,7 +113,7 @@ class BucketObjects(Objects):
     def _stream(self, key: str, file: StoredFile) -> Iterator[bytes]:
         with self._explained():
             try:
-                yield from obstore.get(self._connect(), key).stream(_PART_BYTES)
+                yield from obstore.get(self._patient, key).stream(_PART_BYTES)
             except FileNotFoundError:
                 raise DamagedFile(file.path) from None
 
@@ -148,5 +138,18 @@ class BucketObjects(Objects):
     def staging_folders(self) -> list[Path]:
         return [self._staging]
 
-    def make_room(self) -> None:
-        """A bucket keeps no reserve."""
+
+def _client(url: str, *, timeout: str, read_timeout: str) -> S3Store:
+    """The endpoint, the region and the keys come from the usual AWS_* variables."""
+    endpoints = [value for name, value in os.environ.items() if name.startswith("AWS_ENDPOINT")]
+    return S3Store.from_url(
+        url,
+        client_options={
+            "allow_http": any(endpoint.startswith("http://") for endpoint in endpoints),
+            "connect_timeout": "3s",
+            "read_timeout": read_timeout,
+            "timeout": timeout,
+        },
+        # A client is waiting, so an outage is reported in seconds, not after obstore's three minutes.
+        retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=4)},
+    )

@@ -135,6 +135,8 @@ def _read_versions(survey: Survey, folder: Path, triton: TritonConfig | None) ->
     found = {number: file for number, path in numbered.items() if (file := _model_in(survey, path, names))}
     if not found and (file := _model_in(survey, folder, names)):
         found = {1: file}
+    if not found and not triton and (file := _only_graph(survey, folder)):
+        found = {1: file}
     if not found and (triton or numbered):
         raise InvalidModel(f"The model's folder has no version: put the model at 1/{names[0]} in it.")
     chosen = triton.choose_versions(found) if triton else sorted(found)
@@ -151,6 +153,17 @@ def _model_in(survey: Survey, folder: Path, names: Iterable[str]) -> Path | None
     """Triton's model.onnx may be a folder that holds model.onnx and its weights."""
     places = (path for name in names for path in (folder / name, folder / name / "model.onnx"))
     return next(filter(survey.is_file, places), None)
+
+
+def _only_graph(survey: Survey, folder: Path) -> Path | None:
+    """An export's folder, whose model has a name of its own."""
+    graphs = [path for path in survey.children(folder) if path.suffix == ".onnx" and survey.is_file(path)]
+    if len(graphs) > 1:
+        names = ", ".join(ascii(path.name)[1:-1] for path in graphs[:5])
+        raise InvalidModel(
+            f"The folder holds several models ({names}): give it to --models to serve them all."
+        )
+    return graphs[0] if graphs else None
 
 
 def _read_labels(survey: Survey, folder: Path, triton: TritonConfig) -> dict[str, Any]:

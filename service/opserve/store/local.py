@@ -30,22 +30,29 @@ class LocalObjects(Objects):
         return self._store
 
     def create(self, key: str, content: bytes) -> bool:
-        target, draft = self._root / key, self._staging / disk.random_name()
         with disk.explained():
             try:
-                self._make_staging_folder()
-                draft.write_bytes(content)
-                disk.sync(draft)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    os.link(draft, target)
-                except FileExistsError:
-                    # NFS reports this for a link that it made, if its first reply was lost.
-                    if target.read_bytes() != content:
-                        return False
-                self._sync_folders([key])
-            finally:
-                disk.remove(draft)
+                return self._create(key, content)
+            except OSError as error:
+                if error.errno not in disk.NO_SPACE:
+                    raise
+            disk.remove(self._reserve)  # or a full disk could not record the deletion that would free it
+            return self._create(key, content)
+
+    def _create(self, key: str, content: bytes) -> bool:
+        target, draft = self._root / key, self._staging / disk.random_name()
+        try:
+            self._make_staging_folder()
+            draft.write_bytes(content)
+            disk.sync(draft)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.link(draft, target)
+        except FileExistsError:
+            if target.read_bytes() != content:  # else an earlier attempt made it, or NFS lost its own reply
+                return False
+        finally:
+            disk.remove(draft)
+        self._sync_folders([key])
         return True
 
     def hint(self, key: str, content: bytes) -> None:
@@ -102,9 +109,6 @@ class LocalObjects(Objects):
 
     def staging_folders(self) -> list[Path]:
         return [self._staging, self._spare_staging]
-
-    def make_room(self) -> None:
-        disk.remove(self._reserve)
 
     def _keep_reserve(self) -> None:
         with suppress(FileNotFoundError):

@@ -33,7 +33,7 @@ class Objects(ABC):
     readers = 1  # how many reads at once are worth their threads
 
     def __init__(self) -> None:
-        self._failing = False
+        self._quiet_until = 0.0
 
     def read(self, key: str) -> bytes | None:
         with self._explained():
@@ -53,18 +53,17 @@ class Objects(ABC):
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        """obstore's messages hold addresses and paths, so they go to the log, once for each outage."""
+        """obstore's messages hold addresses and paths, so they go to the log, at most once a minute."""
         try:
             yield
         except (exceptions.BaseError, OSError) as error:
-            if not self._failing:
+            if time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + 60
                 log.warning("The store failed: %s", str(error).partition("\n\nDebug source")[0])
-            self._failing = True
             raise Unavailable(
                 "The store cannot be reached or refuses this server: see the server's log, and try again.",
                 code="store_unavailable",
             ) from error
-        self._failing = False
 
     @abstractmethod
     def _connect(self) -> ObjectStore:
@@ -107,7 +106,3 @@ class Objects(ABC):
     @abstractmethod
     def staging_folders(self) -> list[Path]:
         """Where `new_staging` makes its folders."""
-
-    @abstractmethod
-    def make_room(self) -> None:
-        """Frees enough of a full disk to record a deletion."""

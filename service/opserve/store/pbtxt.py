@@ -70,7 +70,9 @@ def parse(text: str) -> tuple[dict[str, Any], list[str]]:
     try:
         text_format.Parse(text, message, allow_unknown_field=True)
     except text_format.ParseError as error:
-        raise ValueError(str(error)[:300]) from None
+        # Some messages quote the whole line before they name the fault.
+        fault = re.sub(r"^[\d:]+ : ('.*': )?", "", str(error))[:200]
+        raise ValueError(f"line {error.GetLine()}: {fault}" if error.GetLine() else fault) from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     unknown = _unknown_fields(text, cast(Descriptor, message.DESCRIPTOR))

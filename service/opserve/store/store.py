@@ -98,7 +98,9 @@ class Store:
             wanted = changes.get("default_version")
             if wanted is not None and now.versions and wanted not in now.versions:
                 raise _no_such_version(now, wanted)
-            if all(now.settings.get(key) == value for key, value in changes.items()):
+            if all(
+                repr(now.settings.get(key)) == repr(value) for key, value in changes.items()
+            ):  # True is not 1
                 return None
             return {"action": "set", "settings": dict(changes)}
 
@@ -120,13 +122,8 @@ class Store:
 
         if self.read(name) is None:
             raise _no_such_model(name)
-        try:
-            history = self._append(name, decide)
-        except Unavailable as error:
-            if error.code != "disk_full":
-                raise
-            self._objects.make_room()
-            history = self._append(name, decide)
+        self._check_format(create=True)
+        history = self._append(name, decide)
         for upload in doomed - history.uploads:
             self._objects.remove_upload(_upload_key(name, upload))
         return history.record(name)
@@ -146,12 +143,12 @@ class Store:
     def changes(self) -> list[ModelRecord]:
         """At first every model, then those that have changed since. A damaged log is logged and left out."""
         with self._polling:
+            self._check_format()
             for key, length in self._notices.poll().items():
                 if length > self._reported.get(key, _NOTHING).sequence:
                     self._unread[key] = length
             if not self._unread:
                 return []
-            self._check_format()
             histories = self._read_logs(self._unread)
             self._unread = {}
             return [record for key, history in histories.items() for record in self._report(key, history)]
@@ -198,7 +195,7 @@ class Store:
                 "or give --store another place.",
                 code="store_format",
             )
-        self._format_checked = found is not None
+        self._format_checked = True
 
     def _log(self, name: str) -> ModelLog:
         key = name.lower()

@@ -7,6 +7,7 @@ from typing import Any
 from opserve.errors import InvalidModel, Problem
 from opserve.signature import Port, Signature
 
+_COMPLETED = ("max_batch_size", "input", "output")
 _GRAPH_LEVELS = {-1: "basic", 1: "extended", 2: "off"}
 _NOT_SUPPORTED = {
     "ensemble_scheduling": "ensembles are not supported: join the models in a spec, which runs as one graph",
@@ -18,7 +19,7 @@ _NOT_SUPPORTED = {
 
 @dataclass(frozen=True)
 class TritonTensor:
-    """Both shapes include the batch axis, and have -1 for a free size. None: the config gives no dims."""
+    """Both shapes include the batch axis, and have -1 for a free size. None: as the model has it."""
 
     name: str
     datatype: str | None
@@ -38,7 +39,7 @@ class TritonTensor:
 @dataclass(frozen=True)
 class TritonConfig:
     document: Mapping[str, Any]  # the fields that were given and are known, as Triton's JSON has them
-    max_batch_size: int | None  # None: the config leaves it, and the inputs, to the server
+    max_batch_size: int | None  # None: the config leaves it, and the shapes, to the server
     inputs: tuple[TritonTensor, ...]
     outputs: tuple[TritonTensor, ...]
     settings: Mapping[str, Any]  # all but the labels, which are in other files
@@ -82,11 +83,15 @@ def read_config(text: str) -> TritonConfig:
     }
     if parameters:
         document["parameters"] = {key: {"string_value": value} for key, value in parameters.items()}
-    max_batch_size = document.get("max_batch_size", 0 if "input" in document else None)
+    max_batch_size = _max_batch_size(document)
     inputs, outputs = (
-        tuple(_tensor(side, described, bool(max_batch_size)) for described in document.get(side, ()))
+        tuple(_tensor(side, described, max_batch_size) for described in document.get(side, ()))
         for side in ("input", "output")
     )
+    if max_batch_size is None:
+        document = {key: value for key, value in document.items() if key not in _COMPLETED}
+    else:
+        document["max_batch_size"] = max_batch_size
     # These two take out the parameters that they use.
     settings, session = _settings(document, max_batch_size, parameters), _session(document, parameters)
     ignored += [*(f"parameters.{key}" for key in parameters), *_without_effect(document)]
@@ -136,7 +141,14 @@ def _check_ranges(document: Mapping[str, Any]) -> None:
         raise _refusal("has a negative count in instance_group: make it at least 1")
 
 
-def _tensor(side: str, described: Mapping[str, Any], batched: bool) -> TritonTensor:
+def _max_batch_size(document: Mapping[str, Any]) -> int | None:
+    """To Triton, 0 and absent both mean "look at the model", unless inputs and outputs are declared."""
+    inputs, outputs = document.get("input", []), document.get("output", [])
+    declared = (inputs and outputs) or any("reshape" in tensor for tensor in (*inputs, *outputs))
+    return document.get("max_batch_size") or (0 if declared else None)
+
+
+def _tensor(side: str, described: Mapping[str, Any], max_batch_size: int | None) -> TritonTensor:
     name, dims = described.get("name"), described.get("dims")
     if not name:
         raise _refusal(f"has an {side} without a name: give it the name that the model uses")
@@ -147,12 +159,12 @@ def _tensor(side: str, described: Mapping[str, Any], batched: bool) -> TritonTen
         raise _refusal(
             f"reshapes {side} '{name}' from {dims} to {reshape}: give both the same number of elements"
         )
-    batch = (-1,) if batched else ()
+    batch = (-1,) if max_batch_size else ()
     datatype = described.get("data_type", "TYPE_INVALID").removeprefix("TYPE_")
     return TritonTensor(
         name,
         {"INVALID": None, "STRING": "BYTES"}.get(datatype, datatype),
-        shape=None if dims is None else (*batch, *dims),
+        shape=None if dims is None or max_batch_size is None else (*batch, *dims),
         reshape=None if reshape in (None, dims) else (*batch, *(reshape or ())),
         label_filename=described.get("label_filename") or None,
     )
@@ -214,7 +226,7 @@ def _settings(
     batching = document.get("dynamic_batching", {})
     queue = batching.get("default_queue_policy", {})
     settings = {
-        "batching": "off" if max_batch_size == 0 and "input" in document else None,
+        "batching": "off" if max_batch_size == 0 else None,
         "max_batch_rows": max_batch_size,
         "max_delay_ms": batching.get("max_queue_delay_microseconds", 0) / 1000,
         "max_queue": queue.get("max_queue_size"),
