@@ -1,0 +1,159 @@
+#include "python_kernel.h"
+
+#include <pybind11/gil_safe_call_once.h>
+#include <pybind11/stl.h>
+
+namespace opserve {
+namespace {
+
+// Copying this much costs less than a microsecond, and a copy is safe to keep.
+constexpr py::ssize_t kSmallInputBytes = 16 * 1024;
+
+py::dtype numpy_type(Type type) {
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::object> storage;
+  const auto load = [] { return py::object(py::module_::import("opserve_ops.datatypes").attr("BY_ONNX")); };
+  return storage.call_once_and_store_result(load).get_stored()[py::int_(int{type})].attr("numpy");
+}
+
+// With a base object, even None, pybind11 makes a view and not a copy.
+template <class Bytes>
+py::array view_of(const Tensor<Bytes>& tensor) {
+  return py::array(numpy_type(tensor.type), tensor.shape, tensor.bytes, py::none());
+}
+
+py::array read_strings(const OrtValue* value, const Shape& shape) {
+  py::array strings(numpy_type(BYTES), shape);
+  auto* slots = static_cast<PyObject**>(strings.mutable_data());
+  std::string text;
+  for (py::ssize_t index = 0; index < strings.size(); ++index) {
+    size_t length;
+    check(ort::GetStringTensorElementLength(value, index, &length));
+    text.resize(length);
+    check(ort::GetStringTensorElement(value, length, index, text.data()));
+    Py_XSETREF(slots[index], py::str(text).release().ptr());
+  }
+  return strings;
+}
+
+// Runs `body`, which needs the GIL. Whatever Python raises becomes an Error that holds no Python object.
+template <class Body>
+auto describing_failure(const Body& body) {
+  try {
+    return body();
+  } catch (const py::error_already_set& raised) {
+    const py::object describe = py::module_::import("opserve_ops.declarations").attr("describe_failure");
+    throw Error(describe(raised.value()).cast<std::string>());
+  }
+}
+
+// What the graph says of each input: its element type and the names of its dimensions.
+py::list describe_inputs(const OrtKernelInfo* node, size_t count) {
+  py::list inputs;
+  for (size_t index = 0; index < count; ++index) {
+    int type = ANY;
+    std::vector<const char*> names;
+    OrtTypeInfo* info = nullptr;
+    const OrtTensorTypeAndShapeInfo* tensor = nullptr;
+    if (succeeded(ort::KernelInfo_GetInputTypeInfo(node, index, &info))) {
+      check(ort::CastTypeInfoToTensorInfo(info, &tensor));
+    }
+    const std::unique_ptr<OrtTypeInfo, decltype(ort::ReleaseTypeInfo)> owner(info, ort::ReleaseTypeInfo);
+    if (size_t rank; tensor) {
+      check(ort::GetTensorElementType(tensor, &type));
+      check(ort::GetDimensionsCount(tensor, &rank));
+      names.resize(rank, "");
+      check(ort::GetSymbolicDimensions(tensor, names.data(), rank));
+    }
+    inputs.append(py::make_tuple(type, names));
+  }
+  return inputs;
+}
+
+class PythonKernel final : public Kernel {
+ public:
+  PythonKernel(py::object run, size_t input_count) : run_(std::move(run)), input_count_(input_count) {}
+
+  ~PythonKernel() override {
+    const py::gil_scoped_acquire gil;
+    run_ = py::object();
+  }
+
+  void compute(OrtKernelContext* context) const override {
+    const py::gil_scoped_acquire gil;
+    std::vector<py::array> borrowed;
+    std::exception_ptr failure;
+    try {
+      describing_failure([&] { call(context, borrowed); });
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    for (py::array& array : borrowed) {
+      if (array.ref_count() > 1) detach(std::move(array));
+    }
+    if (failure) std::rethrow_exception(failure);
+  }
+
+ private:
+  void call(OrtKernelContext* context, std::vector<py::array>& borrowed) const {
+    py::tuple arguments(1 + input_count_);
+    arguments[0] = Outputs{context};
+    for (size_t index = 0; index < input_count_; ++index) {
+      const OrtValue* value = input_value(context, index);
+      arguments[1 + index] = value ? py::object(read_input(value, borrowed)) : py::none();
+    }
+    run_(*arguments);
+  }
+
+  py::array read_input(const OrtValue* value, std::vector<py::array>& borrowed) const {
+    const Input input = as_input(value);
+    py::array array = input.type == BYTES ? read_strings(value, input.shape) : view_of(input);
+    if (!array.owndata()) {
+      if (keeps_inputs_ || array.nbytes() <= kSmallInputBytes) {
+        array = py::array(array.dtype(), input.shape, input.bytes);
+      } else {
+        borrowed.push_back(array);
+      }
+    }
+    py::detail::array_proxy(array.ptr())->flags &= ~py::detail::npy_api::NPY_ARRAY_WRITEABLE_;
+    return array;
+  }
+
+  // The op kept a view of a buffer that the runtime is about to reuse.
+  void detach(py::array array) const {
+    keeps_inputs_ = true;
+    py::list only_reference;
+    only_reference.append(std::exchange(array, py::array()));
+    py::module_::import("opserve_ops.kept_inputs").attr("detach")(only_reference);
+  }
+
+  py::object run_;
+  const size_t input_count_;
+  mutable bool keeps_inputs_ = false;  // guarded by the GIL
+};
+
+}  // namespace
+
+py::array Outputs::allocate(size_t index, const Shape& shape) const {
+  return view_of(as_output(allocate_output(context, index, shape)));
+}
+
+void Outputs::write_strings(size_t index, const Shape& shape, const std::vector<std::string_view>& items) const {
+  OrtValue* value = allocate_output(context, index, shape);
+  for (size_t position = 0; position < items.size(); ++position) {
+    char* buffer;
+    check(ort::GetResizedStringTensorElementBuffer(value, position, items[position].size(), &buffer));
+    items[position].copy(buffer, items[position].size());
+  }
+}
+
+KernelFactory python_kernels(py::function create, size_t input_count) {
+  return [create, input_count](const Attributes& attributes, const OrtKernelInfo* node) {
+    const py::gil_scoped_acquire gil;
+    return describing_failure([&] {
+      py::object run = create(attributes.values, describe_inputs(node, input_count));
+      return std::make_unique<PythonKernel>(std::move(run), input_count);
+    });
+  };
+}
+
+}  // namespace opserve

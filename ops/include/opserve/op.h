@@ -1,0 +1,65 @@
+// All that a compiled op includes. An op is a class with these members, and one Registration:
+//
+//   static Declaration declare();
+//   explicit Op(const Attributes&);            // optional; checks and keeps the attributes
+//   Shapes setup(const Shapes& inputs) const;  // checks the inputs' shapes and gives the outputs'
+//   void execute(const Call&) const;
+//   std::string portable() const;              // its meaning, as standard nodes in ONNX's text syntax
+#pragma once
+
+#include <memory>
+#include <type_traits>
+
+#include "opserve/call.h"
+#include "opserve/custom_op.h"
+#include "opserve/library.h"
+
+namespace opserve {
+
+template <class Op>
+class Registration {
+ public:
+  Registration() { library_ops().push_back({&custom_op_, infer, portable}); }
+
+ private:
+  static Op make(const Attributes& attributes) {
+    if constexpr (std::is_constructible_v<Op, const Attributes&>) {
+      return Op(attributes);
+    } else {
+      return Op();
+    }
+  }
+
+  static Shapes infer(const Attributes& attributes, const Shapes& inputs) {
+    return make(attributes).setup(inputs);
+  }
+
+  static std::string portable(const Attributes& attributes) { return make(attributes).portable(); }
+
+  struct Node final : Kernel {
+    Node(const Attributes& attributes, size_t count) : op(make(attributes)), input_count(count) {}
+
+    void compute(OrtKernelContext* context) const override {
+      Call call{context};
+      Shapes shapes;
+      call.inputs.reserve(input_count);
+      shapes.reserve(input_count);
+      for (size_t index = 0; index < input_count; ++index) {
+        shapes.push_back(call.inputs.emplace_back(as_input(input_value(context, index))).shape);
+      }
+      for (const Shape& shape : op.setup(shapes)) {
+        call.outputs.push_back(as_output(allocate_output(context, call.outputs.size(), shape)));
+      }
+      op.execute(call);
+    }
+
+    const Op op;
+    const size_t input_count;
+  };
+
+  const CustomOp custom_op_{Op::declare(), [this](const Attributes& attributes, const OrtKernelInfo*) {
+                              return std::make_unique<Node>(attributes, custom_op_.declaration.inputs.size());
+                            }};
+};
+
+}  // namespace opserve

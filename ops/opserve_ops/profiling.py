@@ -1,0 +1,19 @@
+"""Profiling of one run of a live session, which ONNX Runtime offers only in its C interface."""
+
+import onnxruntime
+
+from opserve_ops import _bridge
+from opserve_ops.declarations import OpError
+
+
+def profile_run(run_options: onnxruntime.RunOptions, prefix: str) -> None:
+    """Makes each run with `run_options` write a trace to `<prefix>_<time>.json`.
+
+    The time counts milliseconds, so give each run a prefix of its own.
+    """
+    try:
+        _bridge.enable_profiling(run_options, prefix)
+    except RuntimeError as error:
+        raise OpError(
+            f"This ONNX Runtime cannot profile single runs ({error}); install an official wheel for timings."
+        ) from error
