@@ -138,6 +138,16 @@ def test_an_idle_scan_lists_no_folder_and_opens_no_file(tmp_path, exact_clock, m
         assert watched.scan() is before
 
 
+def test_a_very_large_folder_is_checked_less_often_unless_asked(tmp_path, exact_clock, monkeypatch):
+    monkeypatch.setattr(survey, "_STAMPS_A_SECOND", 1)
+    monkeypatch.setattr(folders, "QUIET_SECONDS", 0)
+    watched = ModelFolders([write_tree(tmp_path, {f"m{number}.onnx": "" for number in range(20)})])
+    before = watched.scan()
+    write_tree(tmp_path, {"m0.onnx": "new"})
+    assert watched.scan() is before
+    assert watched.scan(settle=False) != before
+
+
 def test_a_change_shows_when_it_has_been_quiet(tmp_path, monkeypatch):
     monkeypatch.setattr(folders, "QUIET_SECONDS", 1e-9)
     watched = ModelFolders([write_tree(tmp_path, {"m.onnx": "old"})])

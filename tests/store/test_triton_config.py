@@ -208,7 +208,7 @@ LABELLED = 'output { name: "y" label_filename: "labels.txt" }'
 
 
 @pytest.mark.parametrize(
-    "text", ["cat\n\nhot dog, é", "cat\n\nhot dog, é\n\n", "\ufeffcat\r\n\r\nhot dog, é\r\n"]
+    "text", ["cat\n\nhot dog, é", "cat \n\nhot dog, é\n  \n", "\ufeffcat\r\n\r\nhot dog, é\r\n"]
 )
 def test_labels_keep_their_line_numbers(tmp_path, text):
     model = read_model(tmp_path, f"\ufeff{LABELLED}\r\n", {"m/labels.txt": text})

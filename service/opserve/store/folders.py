@@ -35,7 +35,10 @@ class ModelFolders:
         A model whose files are still changing is given as it was before, unless `settle` is false.
         """
         with self._lock:
-            settle = settle and self._survey is not None
+            if self._survey is None:
+                settle = False
+            elif settle and not self._changed_at and not self._survey.is_due():
+                return self._settled
             now = time.monotonic()
             if self._survey is None or not self._survey.is_current():
                 before, self._found = self._found, self._find()

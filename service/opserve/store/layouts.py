@@ -67,9 +67,8 @@ def _is_model_file(path: Path) -> bool:
 
 
 def _holds_only_versions(survey: Survey, folders: list[Path]) -> bool:
-    holders = [folder for folder in folders if folder.name != "lost+found"]
-    return all(_VERSION.fullmatch(folder.name) for folder in holders) and any(
-        survey.stamp(folder / name) for folder in holders for name in _MODEL_FILES
+    return all(_VERSION.fullmatch(folder.name) for folder in folders) and any(
+        survey.stamp(folder / name) for folder in folders for name in _MODEL_FILES
     )
 
 
@@ -116,9 +115,8 @@ def _read_folder(survey: Survey, folder: Path, name: str) -> FolderModel | None:
     except OpserveError as error:
         return FolderModel(name, error=error.message)
     except OSError as error:
-        survey.distrust()
-        if name == "lost+found":
-            return None
+        if not isinstance(error, PermissionError):  # mending that changes a stamp
+            survey.distrust()
         return FolderModel(
             name, error=f"The model's folder cannot be read ({error.strerror}): check its permissions."
         )
@@ -171,7 +169,8 @@ def _read_labels(survey: Survey, folder: Path, triton: TritonConfig) -> dict[str
     for output in triton.outputs:
         if output.label_filename:
             text = _read_text(survey, folder, output.label_filename, _MAX_LABEL_BYTES)
-            labels[output.name] = text.rstrip("\n").split("\n")  # a blank line inside keeps its place
+            # A blank line inside keeps its place, since a label's line number is its class.
+            labels[output.name] = [line.strip() for line in text.rstrip().split("\n")]
     return {"labels": labels} if labels else {}
 
 

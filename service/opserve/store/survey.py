@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES)
+_STAMPS_A_SECOND = 500
+_LONGEST_REST_SECONDS = 10
 _CLOCK_TICK_NS = 2_000_000_000  # the coarsest among file systems
 
 
@@ -23,14 +25,21 @@ class Stamp(NamedTuple):
 
 
 class Survey:
-    """Links are followed. An absent path is no error, but one that cannot be read raises OSError."""
+    """Links are followed. A path out of reach counts as absent, but a failing disk raises OSError."""
 
     def __init__(self) -> None:
         self._started_ns = time.time_ns()
         self._stamps: dict[str, tuple[int, ...] | None] = {}
         self._trustworthy = True
+        self._checked = time.monotonic()
+
+    def is_due(self) -> bool:
+        """Very large folders are checked less often, so that an idle server stays idle."""
+        rest = min(len(self._stamps) // _STAMPS_A_SECOND, _LONGEST_REST_SECONDS)
+        return not self._trustworthy or time.monotonic() - self._checked >= rest
 
     def is_current(self) -> bool:
+        self._checked = time.monotonic()
         try:
             return self._trustworthy and all(_stamp(path) == seen for path, seen in self._stamps.items())
         except OSError:
@@ -60,7 +69,7 @@ class Survey:
         """Without hidden ones, such as rsync's partial files and the workings of a Kubernetes volume."""
         if not self.is_folder(folder):
             return []
-        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "lost+found")))
 
     def files_under(self, folder: Path, depth: int = 3) -> Iterator[Path]:
         for path in self.children(folder):
