@@ -13,7 +13,15 @@ import onnx
 
 # The runtime removes these, and no time is spent on them in the node that follows.
 _FREE_OPS = ("Identity", "Dropout")
-_BLOCKED_LAYOUT_NAME = re.compile(r"(.*?)(?:_bn|_mul)?_nchwc(?:_token_\d+)?", re.DOTALL)
+_QUANTISING_OPS = ("QuantizeLinear", "DequantizeLinear")
+# What the runtime folds into the end of a convolution or of a quantised op.
+_ABSORBED_OPS = (
+    *("BatchNormalization", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"),
+    "QuantizeLinear",
+)
+_FP32_COPY = "InsertedPrecisionFreeCast_"  # of an FP16 tensor
+_SERIAL_NUMBER = re.compile(r"_token_\d+$")
+_BLOCKED_LAYOUT = re.compile(r"(_bn|_mul)?_nchwc$")  # follows the name of the node's first output
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,7 @@ class TracedNode:
     runtime_name: str  # empty for the parts of an op that the runtime has expanded
     op: str
     sources: tuple[str, ...]
-    namesake: str | None  # the source that has the same op, if there is one
+    name: str  # for people, and not yet unique
     children: tuple["TracedNode", ...]  # the nodes of its subgraphs
 
 
@@ -31,10 +39,20 @@ def trace_nodes(uploaded: onnx.GraphProto, optimised: onnx.GraphProto) -> Iterat
     for node in optimised.node:
         sources = tracer.sources(node)
         names = tuple(source.name for source in sources)
-        alike = [source for source in sources if source.op_type == node.op_type]
-        namesake = next((source for source in alike if source.name == node.name), alike[0] if alike else None)
-        children = tuple(_trace_subgraphs(node, namesake, names))
-        yield TracedNode(node.name, node.op_type, names, namesake.name if namesake else None, children)
+        alike = [source for source in sources if _stem(source.name) == _stem(node.name)]
+        alike += [source for source in sources if source.op_type == node.op_type]
+        children = tuple(_trace_subgraphs(node, alike[0] if alike else None, names))
+        leading = [source.name for source in sources if source.op_type not in _QUANTISING_OPS] or names
+        name = alike[0].name if alike else _part_of(leading, node)
+        yield TracedNode(node.name, node.op_type, names, name, children)
+
+
+def _stem(name: str) -> str:
+    return _SERIAL_NUMBER.sub("", name)
+
+
+def _part_of(sources: Sequence[str], node: onnx.NodeProto) -> str:
+    return f"{sources[0]} ({node.op_type})" if sources else node.name or node.op_type
 
 
 def _trace_subgraphs(
@@ -47,7 +65,7 @@ def _trace_subgraphs(
         else:  # the subgraph came out of a function, so all of it stands for the call
             for inner in attribute.g.node:
                 children = tuple(_trace_subgraphs(inner, None, sources))
-                yield TracedNode(inner.name, inner.op_type, sources, None, children)
+                yield TracedNode(inner.name, inner.op_type, sources, _part_of(sources, inner), children)
 
 
 class _Tracer:
@@ -55,33 +73,34 @@ class _Tracer:
 
     def __init__(self, uploaded: onnx.GraphProto, optimised: onnx.GraphProto) -> None:
         self._nodes = list(uploaded.node)
-        self._named = {node.name: node for node in self._nodes}
+        self._positions = {node.name: at for at, node in enumerate(self._nodes)}
         self._producer = {name: at for at, node in enumerate(self._nodes) for name in node.output if name}
         self._consumers = defaultdict(list)
         for at, node in enumerate(self._nodes):
             for name in filter(None, node.input):
                 self._consumers[name].append(at)
 
-        known = {*self._producer, *self._consumers}
-        used = {name for node in optimised.node for name in (*node.input, *node.output)}
-        same = {name: {name} for name in used & known}
-        for node in optimised.node:
-            same |= {new: {old} for new, old in self._renamed_outputs(node) if new not in known}
+        same = {made_up: {name} for made_up, name in self._uploaded_names(optimised).items()}
         self._kept = set().union(*same.values())
         # A tensor that the runtime made up stands for the nearest uploaded ones before it, or after it.
         self._before, self._after = defaultdict(set, same), defaultdict(set, same)
         for node in optimised.node:
-            for name in set(filter(None, node.output)) - same.keys():
-                self._before[name] = _union(self._before, node.input)
+            for name in node.output:
+                if name and name not in same:
+                    self._before[name] = _union(self._before, node.input)
         for node in reversed(optimised.node):
-            for name in set(filter(None, node.input)) - same.keys():
-                self._after[name] |= _union(self._after, node.output)
+            for name in node.input:
+                if name and name not in same:
+                    self._after[name] |= _union(self._after, node.output)
 
     def sources(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
         outputs = _union(self._after, node.output)
-        between = self._downstream(_union(self._before, node.input), within=self._upstream(outputs))
-        # Nothing lies between the two sides of a change of layout.
-        found = between or {self._producer[name] for name in outputs if name in self._producer}
+        found = (
+            self._downstream(_union(self._before, node.input), within=self._upstream(outputs))
+            # Nothing lies between the two sides of a change of layout or precision.
+            or {self._producer[name] for name in outputs if name in self._producer}
+            or {at for name in outputs for at in self._consumers.get(name, ())}
+        )
         nodes = [self._nodes[at] for at in sorted(found)]
         return [source for source in nodes if source.op_type not in _FREE_OPS] or nodes
 
@@ -107,25 +126,44 @@ class _Tracer:
                     pending += self._nodes[at].output
         return found
 
-    def _renamed_outputs(self, node: onnx.NodeProto) -> list[tuple[str, str]]:
-        """The uploaded name of each output. Whole convolutional nets are rewritten with new tensors."""
-        original = self._named.get(node.name)
-        if original is not None and original.op_type == node.op_type:
-            return list(zip(node.output, original.output, strict=False))
-        blocked = _BLOCKED_LAYOUT_NAME.fullmatch(node.name)
-        if not blocked or blocked[1] not in self._producer:
-            return []
-        # Such a node is named after its output before it absorbed a sum and an activation.
-        absorbed: list[tuple[str, ...]] = [("Add", "Sum")] if len(node.input) > 3 else []
-        absorbed += [
-            (attribute.s.decode(),) for attribute in node.attribute if attribute.name == "activation"
-        ]
-        tensor = blocked[1]
-        for ops in absorbed:
-            followers = [self._nodes[at] for at in self._consumers.get(tensor, ())]
-            if len(followers) == 1 and followers[0].op_type in ops:
-                tensor = followers[0].output[0]
-        return [(node.output[0], tensor)]
+    def _uploaded_names(self, optimised: onnx.GraphProto) -> dict[str, str]:
+        """The uploaded name of each tensor that has one.
+
+        To change a net's layout the runtime renames nearly all its tensors, and then only the names of
+        the nodes tell which is which.
+        """
+        known = {*self._producer, *self._consumers}
+        used = {name for node in optimised.node for name in (*node.input, *node.output)}
+        names = {name: plain for name in used if (plain := name.removeprefix(_FP32_COPY)) in known}
+        origins = [(node, at) for node in optimised.node if (at := self._origin(node)) is not None]
+        running = {at for _, at in origins}
+        for node, at in origins:
+            if node.output and node.output[0] not in names:
+                has_sum = node.domain == "com.microsoft.nchwc" and len(node.input) > 3
+                last = self._last_absorbed(at, running, ("Add", "Sum") if has_sum else ())
+                for made_up, name in zip(node.output, last.output, strict=False):
+                    names.setdefault(made_up, name)
+        return names
+
+    def _origin(self, node: onnx.NodeProto) -> int | None:
+        """The uploaded node that this one is named after."""
+        stem = _stem(node.name)
+        if _BLOCKED_LAYOUT.search(stem) and node.name not in self._positions:
+            return self._producer.get(_BLOCKED_LAYOUT.sub("", stem).removeprefix(_FP32_COPY))
+        return self._positions.get(node.name, self._positions.get(stem))
+
+    def _last_absorbed(self, at: int, running: set[int], sums: tuple[str, ...]) -> onnx.NodeProto:
+        """Follows a node's only consumer for as long as that one has vanished into it."""
+        while True:
+            followers = [
+                consumer for name in self._nodes[at].output for consumer in self._consumers.get(name, ())
+            ]
+            if len(followers) != 1 or followers[0] in running:
+                return self._nodes[at]
+            op = self._nodes[followers[0]].op_type
+            if op not in (*_ABSORBED_OPS, *sums):
+                return self._nodes[at]
+            at, sums = followers[0], () if op in sums else sums
 
 
 def _union(uploaded_names: dict[str, set[str]], tensors: Sequence[str]) -> set[str]:

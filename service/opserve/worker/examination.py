@@ -57,7 +57,7 @@ def examine(path: Path, *, allow_kernels: bool) -> Examination:
     model = read_model(path)
     _check_text(model)
     renamed = name_nodes(model) > 0
-    _check_kernels(model, allow_kernels)
+    check_kernels(model, allow_kernels)
     external = find_external_data(model, path.parent)
     inferred, warnings = check_statically(model)
     if external.problems:
@@ -93,9 +93,11 @@ def _check_text(model: onnx.ModelProto) -> None:
     """Protobuf gives bytes for text that is not UTF-8, and no reply could hold such a name."""
     ports = [*model.graph.input, *model.graph.output]
     texts: list[object] = [
-        *(named.name for named in (*ports, *model.functions, *all_tensors(model))),
+        *(port.name for port in ports),
         *(size.dim_param for port in ports for size in port.type.tensor_type.shape.dim),
-        *(owner.domain for owner in (*model.opset_import, *model.functions)),
+        *(tensor.name for tensor in all_tensors(model)),
+        *(opset.domain for opset in model.opset_import),
+        *(text for function in model.functions for text in (function.name, function.domain)),
         *(text for node in all_nodes(model) for text in (node.op_type, node.domain)),
     ]
     if garbled := next((text for text in texts if isinstance(text, bytes)), None):
@@ -103,7 +105,7 @@ def _check_text(model: onnx.ModelProto) -> None:
         raise invalid_model([Problem("error", "invalid_name", message)])
 
 
-def _check_kernels(model: onnx.ModelProto, allowed: bool) -> None:
+def check_kernels(model: onnx.ModelProto, allowed: bool) -> None:
     try:
         kernels = read_kernels(model)
     except OpError as error:

@@ -62,8 +62,7 @@ class ProfileReader:
 
     def _add_labels(self, parent: _Label, nodes: Iterable[TracedNode]) -> None:
         for node in nodes:
-            origin = node.sources[0] if node.sources else node.runtime_name
-            label = _Label(self._unique(node.namesake or f"{origin} ({node.op})".lstrip()), node.sources)
+            label = _Label(self._unique(node.name), node.sources)
             parent.unseen[node.runtime_name, node.op].append(label)
             self._add_labels(label, node.children)
 
