@@ -64,11 +64,17 @@ def _merges_something(verdict: RowAnalysis, model: onnx.ModelProto) -> bool:
     return verdict.independent and len(verdict.shared_outputs) < len(model.graph.output)
 
 
-def _verdict(model: onnx.ModelProto, walk: Walk, batched: frozenset[str]) -> RowAnalysis:
+def input_values(model: onnx.ModelProto, batched: frozenset[str]) -> dict[str, Value]:
+    """A request may override an initializer that is also an input, so its contents count as unknown."""
     graph = model.graph
     constants = {t.name for t in graph.initializer} if model.ir_version < _FIRST_IR_WITH_OVERRIDES else set()
-    inputs = {p.name: _input(p, p.name in batched) for p in graph.input if p.name not in constants}
-    results = dict(zip((port.name for port in graph.output), walk.outputs(inputs), strict=True))
+    return {p.name: _input(p, p.name in batched) for p in graph.input if p.name not in constants}
+
+
+def _verdict(model: onnx.ModelProto, walk: Walk, batched: frozenset[str]) -> RowAnalysis:
+    graph = model.graph
+    outputs = walk.outputs(input_values(model, batched))
+    results = dict(zip((port.name for port in graph.output), outputs, strict=True))
     shared = frozenset(name for name, r in results.items() if isinstance(r, Value) and not r.varies)
     for name, result in results.items():
         fault = result if isinstance(result, Fault) else _output_fault(graph, name, result)

@@ -79,7 +79,7 @@ def key_of(size: Size) -> Hashable:
     """The key of a size that is one bare symbol, and otherwise None."""
     if isinstance(size, int):
         return None
-    first, _ = next(iter(max(size.terms, key=len)))
+    first = next(part for term in size.terms for part, _ in term)
     return first.key if size == symbol(first.key, first.kind) else None
 
 

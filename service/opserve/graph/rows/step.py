@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import onnx
 
 from opserve.graph.rows.sizes import Kind, Mixing, Size, has
-from opserve.graph.rows.values import Shape, Value
+from opserve.graph.rows.values import Shape, Value, check_same_rows
 
 OpKey: TypeAlias = tuple[str, str]  # domain and name
 Rule: TypeAlias = Callable[["Step"], Value | Sequence[Value]]
@@ -39,9 +39,10 @@ class Step:
         self.input_count = len(inputs)
         self.output_count = len(node.output)
         self.attributes = attributes
-        self.opset = opset
+        self.opset = opset  # of the standard domain
         self.run_graph = run_graph
         self.masked = any(value.masked for value in inputs if value)
+        self.varies = any(value.varies for value in inputs if value)
         self._inputs = inputs
         self._read: set[int] = set()
 
@@ -85,6 +86,11 @@ class Step:
             raise Mixing(f"takes sizes or axes from {source}")
         return list(elements.flat)
 
+    def number(self, index: int, otherwise: Any = None) -> Any:
+        """The one element of an input, if that is given."""
+        [number] = self.numbers(index) or [otherwise]
+        return number
+
     def axes(self, index: int, rank: int) -> list[int] | None:
         axes = self.numbers(index, "axes")
         return None if axes is None else [axis_in(rank, axis) for axis in axes]
@@ -103,10 +109,10 @@ class Step:
     def aligned(self, indices: Iterable[int], rows: Size, axis: int = 0, *, or_one: bool = False) -> None:
         """States that these inputs, where given, have an entry on `axis` for each of `rows`."""
         for value in (self.data(index) for index in indices if self.has(index)):
-            if value.axis is None and not has(rows, Kind.ROWS):
+            if value.axis is None and (not has(rows, Kind.ROWS) or (or_one and value.dims[axis] == 1)):
                 continue
-            if value.dims[axis] != rows and not (or_one and value.dims[axis] == 1 and value.axis is None):
-                raise Mixing("pairs the batch axis with an axis that does not hold the same rows")
+            self.across(replaced(value.dims, axis), "reads", maskable=True)
+            check_same_rows((value.dims[axis],), (rows,))
 
     def check_unread(self) -> None:
         for index in self.given():

@@ -75,6 +75,9 @@ class Value:
             raise Mixing(f"turns {self.leak} into data")
         return self
 
+    def same_shape(self) -> "Value":
+        return Value(self.shape, rows_first=self.rows_first)
+
     def elements(self) -> Contents | None:
         """The contents of a small tensor, with a symbol for each element that is not known."""
         if self.contents is not None or not is_small(self.shape):
@@ -123,13 +126,19 @@ def broadcast(*shapes: Shape) -> Shape:
     return result
 
 
+def check_same_rows(*shapes: Shape) -> None:
+    """For tensors that an op walks through side by side."""
+    for sizes in zip(*shapes, strict=True):
+        if len(set(sizes)) > 1 and any(has(size, Kind.ROWS) for size in sizes):
+            raise Mixing("pairs the batch axis with an axis that does not hold the same rows")
+
+
 def _broadcast_sizes(first: Size, second: Size) -> Size:
     if first == second or second == 1:
         return first
     if first == 1:
         return second
-    if has(first, Kind.ROWS) or has(second, Kind.ROWS):
-        raise Mixing("pairs the batch axis with an axis that does not hold the same rows")
+    check_same_rows((first,), (second,))
     for size, other in ((first, second), (second, first)):
         if _gives_way(other, size):
             return size

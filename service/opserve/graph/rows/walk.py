@@ -9,11 +9,12 @@ from typing import TypeAlias
 
 import onnx
 
-from opserve.graph.rows.rules.table import MASK_SPENDING_OPS, RANDOM_OPS, rules_for
+from opserve.graph.rows.rules import randomness
+from opserve.graph.rows.rules.table import MASK_SPENDING_OPS, rules_for
 from opserve.graph.rows.sizes import Mixing
 from opserve.graph.rows.step import OpKey, Step
 from opserve.graph.rows.values import Value, from_tensor
-from opserve.graph.traversal import all_nodes
+from opserve.graph.traversal import all_nodes, subgraphs
 
 # Loop bodies and functions are walked more than once, which nesting would make exponential.
 _VISITS_PER_NODE = 20
@@ -100,32 +101,37 @@ class Walk:
         attributes = _attributes(node, frame)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(node, function, inputs, attributes, frame)
+        run_graph = partial(self._subgraph, scope, frame)
+        return self._op(node, Step(node, inputs, attributes, frame.opsets.get("", 0), run_graph))
+
+    def _op(self, node: onnx.NodeProto, step: Step) -> Sequence[Value | Fault]:
         key = (_domain(node.domain), node.op_type)
-        step = Step(node, inputs, attributes, frame.opsets[key[0]], partial(self._subgraph, scope, frame))
+        values: list[Value] = []
+        problem = "has an output that is not known to keep rows apart"
         try:
-            return self._apply(key, step)
+            values = self._apply(key, step)
         except Fault as fault:
-            return [fault] * len(node.output)
-        except Exception as error:
-            # A rule that fails for want of shapes has no say over a node that the batch never reaches.
-            if not any(value.varies for value in inputs if value) and _is_plain(node, key, step):
-                return [Value() for _ in node.output]
-            problem = str(error) if isinstance(error, Mixing) else "is used in a way that cannot be followed"
-            return [Fault(node, problem)] * len(node.output)
+            return [fault] * step.output_count
+        except Mixing as mixing:
+            problem = str(mixing)
+        except Exception:  # too few inputs, a wrong rank: the runtime is the one to refuse those
+            problem = "is used in a way that the batch axis cannot be followed through"
+        if len(values) >= step.output_count:
+            return values[: step.output_count]
+        # Where the batch does not reach a node, a rule that gives up costs only the outputs' shapes.
+        reached = step.varies or key in randomness.RULES or any(subgraphs(node))
+        missing = range(len(values), step.output_count)
+        return [*values, *(Fault(node, problem) if reached else Value() for _ in missing)]
 
     def _apply(self, key: OpKey, step: Step) -> list[Value]:
-        if _is_random(key, step):
-            raise Mixing("draws random numbers")
         if key not in self._rules:
             raise Mixing("is not known to keep rows apart")
         result = self._rules[key](step)
         step.check_unread()
         values = [result] if isinstance(result, Value) else list(result)
-        if len(values) < step.output_count:
-            raise Mixing("has an output that is not known to keep rows apart")
         if step.masked and step.op not in MASK_SPENDING_OPS:
-            values = [replace(value, masked=value.axis is not None) for value in values]
-        return values[: step.output_count]
+            return [replace(value, masked=value.axis is not None) for value in values]
+        return values
 
     def _call(
         self,
@@ -162,20 +168,6 @@ def _attributes(node: onnx.NodeProto, frame: _Frame) -> dict[str, onnx.Attribute
     return {name: attribute for name, attribute in resolved if attribute is not None}
 
 
-def _is_random(key: OpKey, step: Step) -> bool:
-    if key == ("", "Dropout"):
-        return step.has(2) and step.numbers(2) != [False]
-    return key in RANDOM_OPS
-
-
-def _is_plain(node: onnx.NodeProto, key: OpKey, step: Step) -> bool:
-    """Whether the node's outputs follow from its listed inputs alone."""
-    graphs = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
-    return (
-        key not in RANDOM_OPS and step.op != "Dropout" and all(a.type not in graphs for a in node.attribute)
-    )
-
-
 def _in_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """The runtime accepts nodes in any order."""
     listed = list(nodes)
@@ -191,7 +183,7 @@ def _in_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
     """The node's inputs, and the names that its subgraphs take from outside."""
     yield from node.input
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+    for graph in subgraphs(node):
         own = {port.name for port in graph.input} | {tensor.name for tensor in graph.initializer}
         own.update(name for inner in graph.node for name in inner.output)
         used = [

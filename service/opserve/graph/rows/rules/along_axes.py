@@ -50,8 +50,7 @@ def _softmax(step: Step) -> Value:
 
 def _accumulate(step: Step) -> Value:
     shape = step.data(0).dims
-    [axis] = step.numbers(1) or ()
-    size = shape[axis_in(len(shape), axis)]
+    size = shape[axis_in(len(shape), step.number(1))]
     if has(size, Kind.ROWS) or step.attribute("reverse", 0):  # going forwards, padding comes last
         step.across([size], "accumulates")
     return Value(shape)
@@ -61,7 +60,7 @@ def _top_k(step: Step) -> list[Value]:
     shape = step.data(0).dims
     axis = step.axis(len(shape), -1)
     step.across([shape[axis]], "sorts")
-    [count] = step.numbers(1) or [step.attribute("k")]
+    count = step.number(1, step.attribute("k"))
     if varies(count):
         raise Mixing("keeps a number of values that depends on the batch")
     return [Value(replaced(shape, axis, count))] * 2
@@ -128,8 +127,7 @@ def _fourier(step: Step) -> Value:
     if step.op == "STFT":
         step.across(shape[1:], "transforms")
         return Value((shape[0], fresh(), fresh(), 2))
-    [axis] = step.numbers(2) or [step.attribute("axis", 1 if step.opset < 20 else -2)]
-    axis = axis_in(len(shape), axis)
+    axis = axis_in(len(shape), step.number(2, step.attribute("axis", 1 if step.opset < 20 else -2)))
     step.across((shape[axis], shape[-1]), "transforms")
     return Value((*replaced(shape, axis, fresh())[:-1], fresh()))
 

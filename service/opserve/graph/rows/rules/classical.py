@@ -1,8 +1,17 @@
 """The ops of scikit-learn pipelines: tables of features, trees, linear models and text counts."""
 
-from opserve.graph.rows.sizes import Kind, Mixing, Size, fresh, has, product
+from dataclasses import dataclass
+
+from opserve.graph.rows.sizes import Kind, Size, fresh, key_of, product, symbol
 from opserve.graph.rows.step import MICROSOFT, ML, Step, rule_for
-from opserve.graph.rows.values import Value
+from opserve.graph.rows.values import Value, check_same_rows
+
+
+@dataclass(frozen=True, eq=False)
+class _Padding:
+    """Marks an axis of tokens. Its padding adds to no count, unless the vocabulary has that token."""
+
+    token: bytes
 
 
 def _samples(step: Step, index: int = 0) -> Size:
@@ -63,10 +72,9 @@ def _extract_features(step: Step) -> Value:
 
 
 def _join_features(step: Step) -> Value:
-    samples = {_samples(step, index) for index in step.given()}
-    if len(samples) > 1:
-        raise Mixing("pairs the batch axis with an axis that does not hold the same rows")
-    return Value((*samples, sum(step.attribute("inputdimensions"))))
+    samples = [(_samples(step, index),) for index in step.given()]
+    check_same_rows(*samples)
+    return Value((*samples[0], sum(step.attribute("inputdimensions"))))
 
 
 def _normalise_strings(step: Step) -> Value:
@@ -79,13 +87,15 @@ def _normalise_strings(step: Step) -> Value:
 
 def _split_strings(step: Step) -> list[Value]:
     value = step.data(0)
-    return [Value((*value.dims, fresh(Kind.PADDED if value.varies else Kind.FIXED))), Value(value.dims)]
+    padding = _Padding(step.attribute("pad_value", b""))
+    tokens = symbol(padding, Kind.PADDED if value.varies else Kind.FIXED)
+    return [Value((*value.dims, tokens)), Value(value.dims)]
 
 
 def _count_ngrams(step: Step) -> Value:
-    """Padding is no word of the vocabulary, so it adds to no count."""
     *leading, tokens = step.data(0).dims
-    if has(tokens, Kind.ROWS):
+    padding = key_of(tokens)
+    if not isinstance(padding, _Padding) or padding.token in step.attribute("pool_strings", [padding.token]):
         step.across([tokens], "counts")
     return Value((*leading, max(step.attribute("ngram_indexes")) + 1))
 

@@ -52,7 +52,9 @@ def _infer(
     op: Declaration, step: Step, inputs: Sequence[Value | None], names: dict[Size, int | str]
 ) -> list[Shape | None]:
     def shape_of(value: Value) -> Shape | None:
-        return value.shape and tuple(size if isinstance(size, int) else names[size] for size in value.shape)
+        if value.shape is None:
+            return None
+        return tuple(size if isinstance(size, int) else names[size] for size in value.shape)
 
     infos = [TensorInfo(None, shape_of(value)) if value else None for value in inputs]
     return [info.shape for info in op.infer(infos, {name: step.attribute(name) for name in step.attributes})]

@@ -27,17 +27,13 @@ _LIMITS = {TensorProto.INT32: 2**31, TensorProto.INT64: 2**63}
 
 def _mapped(step: Step) -> Value:
     """The first input's shape; the other inputs are parameters."""
-    return _like(step.data(0))
-
-
-def _like(value: Value) -> Value:
-    return Value(value.shape, rows_first=value.rows_first)
+    return step.data(0).same_shape()
 
 
 def _broadcast(values: Sequence[Value]) -> Value:
     shaped = [value for value in values if value.shape != ()]
     if len(shaped) == 1:
-        return _like(shaped[0])
+        return shaped[0].same_shape()
     return Value(broadcast(*(value.dims for value in values)))
 
 
@@ -64,18 +60,22 @@ def _arithmetic(step: Step) -> Value:
 
 def _combined_positions(op: str, values: Sequence[Value]) -> Positions | None:
     """Follows `row number * length + offset`, which indexes a tensor whose first axes were flattened."""
-    if op not in ("Add", "Mul") or any(value.positions == LED_BY_ROW_NUMBERS for value in values):
+    # Exporters also take the Max of index tensors, only to read the shape that they broadcast to.
+    if op not in ("Add", "Mul", "Max") or len(values) != 2:
         return None
     rows, other = values if values[0].leak and values[0].positions else values[::-1]
-    if not (rows.leak and rows.positions):
+    if not (rows.leak and rows.positions) or rows.positions == LED_BY_ROW_NUMBERS:
         return None
     stride, below = rows.positions
-    if op == "Mul":
-        factors = [] if other.contents is None else list(other.contents.flat)
-        usable = below == 1 and len(factors) == 1 and isinstance(factors[0], int | Formula)
-        return Positions(stride * factors[0], 1) if usable else None
-    offsets = other.as_data().positions
-    return Positions(stride, offsets.below if offsets and below == 1 else None)
+    numbers: list[Any] = [] if other.contents is None else list(other.contents.flat)
+    if op == "Mul" and below == 1 and len(numbers) == 1 and isinstance(numbers[0], int | Formula):
+        return Positions(stride * numbers[0], 1)
+    bound = other.positions.below if other.positions and not other.leak else None
+    if numbers and all(isinstance(number, int) and number >= 0 for number in numbers):
+        bound = max(numbers) + 1
+    if op == "Add" and below is not None and bound is not None:
+        return Positions(stride, below + bound - 1)
+    return Positions(stride, None)
 
 
 def _divide(dividend: Size, divisor: Size) -> Size:
@@ -186,39 +186,35 @@ def _cast_like(step: Step) -> Value:
     return _mapped(step)
 
 
-def _dropout(step: Step) -> list[Value]:
-    return [_mapped(step)] * 2
-
-
 def _quantise(step: Step) -> Value:
     """With a scale for the whole tensor, or one for each position or block on an axis."""
     value, scale = step.data(0), step.fixed(1)
     if scale.shape not in ((), (1,)):
         by_block = step.attribute("block_size", 0)
         step.across(value.dims if by_block else [value.dims[step.axis(value.rank, 1)]], "varies its scale")
-    return _like(value)
+    return value.same_shape()
 
 
 def _quantise_dynamically(step: Step) -> list[Value]:
     value = step.data(0)
-    if value.varies:
+    if step.varies:
         raise Mixing("takes its quantisation scale from the whole batch")
-    return [_like(value), Value(()), Value(())] if step.op == "DynamicQuantizeLinear" else [Value()] * 3
+    return [value.same_shape(), Value(()), Value(())] if step.op == "DynamicQuantizeLinear" else []
 
 
 def _one_hot(step: Step) -> Value:
     sizes = list(step.data(0).dims)
     step.fixed(1)
-    [depth] = step.numbers(1) or ()
+    depth = step.number(1)
     sizes.insert(step.axis(len(sizes) + 1, -1), depth if isinstance(depth, int) else fresh())
     return Value(tuple(sizes))
 
 
 _MAPPED = """
-    Acos Acosh Affine Asin Asinh Atan Atanh BitwiseNot Ceil Celu Clip Cos Cosh Elu Erf Exp Expm1 Floor Gelu
-    HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Log1p Mish ParametricSoftplus Reciprocal RegexFullMatch Relu
-    Round Scale ScaledTanh Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh
-    ThresholdedRelu
+    Acos Acosh Affine Asin Asinh Atan Atanh BitwiseNot Ceil Celu Clip Cos Cosh Elu Erf Exp Expm1 Floor
+    Gelu HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Log1p Mish ParametricSoftplus Reciprocal
+    RegexFullMatch Relu Round Scale ScaledTanh Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
+    Swish Tan Tanh ThresholdedRelu
 """
 _BROADCASTING = "And BitShift BitwiseAnd BitwiseOr BitwiseXor Mean Or PRelu Pow StringConcat Sum Xor"
 
@@ -233,7 +229,6 @@ RULES = {
     **rule_for("Identity", lambda step: step.raw(0)),
     **rule_for("Cast", _cast),
     **rule_for("CastLike", _cast_like),
-    **rule_for("Dropout", _dropout),
     **rule_for("QuantizeLinear DequantizeLinear", _quantise),
     **rule_for("QuantizeLinear DequantizeLinear", _quantise, MICROSOFT),
     **rule_for("DynamicQuantizeLinear", _quantise_dynamically),

@@ -4,11 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from opserve.graph.rows.sizes import ROWS, Kind, Mixing, Size, fresh, has
+from opserve.graph.rows.sizes import ROWS, Kind, Mixing, Size, fresh, has, is_nonnegative
 from opserve.graph.rows.step import MICROSOFT, Step, axis_in, replaced, rule_for
-from opserve.graph.rows.values import LED_BY_ROW_NUMBERS, ROW_NUMBERS, Shape, Value
-
-_MISALIGNED = "pairs the batch axis with an axis that does not hold the same rows"
+from opserve.graph.rows.values import (
+    LED_BY_ROW_NUMBERS,
+    ROW_NUMBERS,
+    Positions,
+    Shape,
+    Value,
+    check_same_rows,
+)
 
 
 def _gather(step: Step) -> Value:
@@ -17,7 +22,7 @@ def _gather(step: Step) -> Value:
     size, shape = value.dims[axis], replaced(value.dims, axis, *indices.dims)
     if not _stays_in_row(indices, size):
         indices.as_data()
-        if has(size, Kind.ROWS) or not _skips_padding(indices):
+        if has(size, Kind.ROWS) or not _skips_padding(indices, size):
             step.across([size], "picks")
     if indices.contents is not None and all(isinstance(i, int) for i in indices.contents.flat):
         places = indices.contents.astype(np.int64)
@@ -31,12 +36,14 @@ def _stays_in_row(indices: Value, size: Size) -> bool:
     if indices.positions is None or not indices.leak:
         return False
     stride, below = indices.positions
-    return size == ROWS * stride and below in (1, stride)
+    return size == ROWS * stride and below is not None and (below == 1 or is_nonnegative(stride - below))
 
 
-def _skips_padding(indices: Value) -> bool:
+def _skips_padding(indices: Value, size: Size) -> bool:
     """The first position is never padding, and a Range over the axis keeps each position what it is."""
-    return bool(indices.positions) or (indices.contents is not None and not any(indices.contents.flat))
+    if indices.contents is not None:
+        return not any(indices.contents.flat)
+    return indices.positions == Positions(0, size)
 
 
 def _gather_quantised(step: Step) -> Value:
@@ -50,9 +57,7 @@ def _check_elementwise_indices(step: Step, value: Value, indices: Value) -> None
     """Off the chosen axis, an index applies at its own coordinates."""
     axis = step.axis(value.rank, 0)
     step.across([value.dims[axis]], "picks")
-    for place, sizes in enumerate(zip(value.dims, indices.dims, strict=True)):
-        if place != axis and any(has(size, Kind.ROWS) for size in sizes) and sizes[0] != sizes[1]:
-            raise Mixing(_MISALIGNED)
+    check_same_rows(replaced(value.dims, axis), replaced(indices.dims, axis))
 
 
 def _gather_elements(step: Step) -> Value:
@@ -64,14 +69,8 @@ def _scatter_elements(step: Step) -> Value:
     value, indices, updates = step.data(0), step.data(1), step.data(2)
     _check_elementwise_indices(step, value, indices)
     step.across([indices.dims[step.axis(value.rank, 0)]], "writes")
-    _check_same_rows(indices.dims, updates.dims)
+    check_same_rows(indices.dims, updates.dims)
     return Value(value.dims)
-
-
-def _check_same_rows(first: Shape, second: Shape) -> None:
-    for sizes in zip(first, second, strict=True):
-        if any(has(size, Kind.ROWS) for size in sizes) and sizes[0] != sizes[1]:
-            raise Mixing(_MISALIGNED)
 
 
 def _picked_shape(step: Step, verb: str) -> Shape:
@@ -79,7 +78,7 @@ def _picked_shape(step: Step, verb: str) -> Shape:
     value, indices = step.data(0), step.raw(1)
     shared = step.attribute("batch_dims", 0)
     depth: Any = indices.dims[-1]
-    _check_same_rows(value.dims[:shared], indices.dims[:shared])
+    check_same_rows(value.dims[:shared], indices.dims[:shared])
     indexed = value.dims[shared : shared + depth]
     own_row = indices.positions == LED_BY_ROW_NUMBERS or (indices.positions == ROW_NUMBERS and depth == 1)
     if own_row and indexed[0] == ROWS:
@@ -98,16 +97,16 @@ def _gather_nd(step: Step) -> Value:
 def _scatter_nd(step: Step) -> Value:
     value = step.data(0)
     picked = Value(_picked_shape(step, "writes"))
-    _check_same_rows(picked.dims, step.data(2).dims)
+    check_same_rows(picked.dims, step.data(2).dims)
     if value.axis is None and picked.axis is not None:
         raise Mixing("writes all rows into one tensor")
     return Value(value.dims)
 
 
 def _select_by_value(step: Step) -> list[Value]:
-    if any(step.data(index).varies for index in step.given()):
+    if step.varies:
         raise Mixing("makes the number of results depend on the data")
-    return [Value((step.data(0).rank, fresh()))] if step.op == "NonZero" else [Value()] * 4
+    return [Value((step.data(0).rank, fresh()))] if step.op == "NonZero" else []
 
 
 def _compress(step: Step) -> Value | list[Value]:

@@ -97,8 +97,6 @@ def _attend(step: Step, per_sample: Sequence[int], bias: int) -> Shape:
     samples, *rest = step.data(0).dims
     step.across(rest, "attends", maskable=True)
     step.aligned(per_sample, samples)
-    for index in filter(step.has, per_sample):
-        step.across(step.data(index).dims[1:], "attends", maskable=True)
     if step.has(bias):
         step.aligned([bias] if step.data(bias).rank == 4 else [], samples, or_one=True)
         step.across(step.data(bias).dims[-3:], "attends", maskable=True)

@@ -23,6 +23,8 @@ from opserve.graph.rows.sizes import (
 from opserve.graph.rows.step import Step, replaced, rule_for
 from opserve.graph.rows.values import Shape, Value, broadcast
 
+_CROSSES_ROWS = "regroups elements in a way that may cross from one row into the next"
+
 
 def _reshape(step: Step) -> Value:
     value = step.raw(0)
@@ -47,7 +49,7 @@ def _remainder(shape: Shape, others: list[Size]) -> Size:
     if has(total, Kind.ROWS) and has(taken, Kind.ROWS):
         return floor_divide(per_row(total), per_row(taken))
     if has(total, Kind.ROWS) and quotient(total, taken) is None:
-        raise Mixing("regroups elements in a way that may cross from one row into the next")
+        raise Mixing(_CROSSES_ROWS)
     return floor_divide(total, taken)
 
 
@@ -59,18 +61,29 @@ def _reshaped(value: Value, target: Shape) -> Value:
     if value.axis is not None and axis is not None:
         outer = _new_outer(value.dims, value.axis, target, axis)
         target = replaced(target, axis, with_outer(target[axis], outer))
-    if any(has(size, Kind.PADDED) for size in value.dims) != any(has(size, Kind.PADDED) for size in target):
-        raise Mixing("reshapes to a size that fits only one length of the batch's longest row")
+    if _after_padding(value.dims) != _after_padding(target):
+        raise Mixing("regroups an axis that is padded to the batch's longest row")
     sizes: Any = target
     return value.rearranged(target, lambda array: array.reshape(sizes))
 
 
 def _new_outer(source: Shape, source_axis: int, target: Shape, axis: int) -> Size:
-    source_outer = outer_of(source[source_axis])
+    """Either what comes before the row number or what comes after it settles the layout."""
+    source_outer, share = outer_of(source[source_axis]), per_row(target[axis])
     outer = quotient(product(source[:source_axis]) * source_outer, product(target[:axis]))
-    if outer is None or quotient(per_row(target[axis]), outer) is None:
-        raise Mixing("regroups elements in a way that may cross from one row into the next")
+    if outer is None:
+        after = per_row(product(source[source_axis:]))
+        inner = quotient(after, source_outer * product(target[axis + 1 :]))
+        outer = None if inner is None else quotient(share, inner)
+    if outer is None or quotient(share, outer) is None:
+        raise Mixing(_CROSSES_ROWS)
     return outer
+
+
+def _after_padding(shape: Shape) -> Size | None:
+    """The number of elements at each position of the last padded axis."""
+    axes = [axis for axis, size in enumerate(shape) if has(size, Kind.PADDED)]
+    return product(map(as_number, shape[axes[-1] + 1 :])) if axes else None
 
 
 def _flatten(step: Step) -> Value:

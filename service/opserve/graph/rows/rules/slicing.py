@@ -20,9 +20,18 @@ from opserve.graph.rows.sizes import (
     varies,
 )
 from opserve.graph.rows.step import MICROSOFT, Step, replaced, rule_for
-from opserve.graph.rows.values import LED_BY_ROW_NUMBERS, ROW_NUMBERS, Shape, Value, is_small, known
+from opserve.graph.rows.values import (
+    LED_BY_ROW_NUMBERS,
+    ROW_NUMBERS,
+    Shape,
+    Value,
+    broadcast,
+    check_same_rows,
+    is_small,
+    known,
+)
 
-_END = 2**31 - 1  # exporters write "to the end" as the largest integer of some type
+_LARGEST = (2**31 - 1, 2**63 - 1)  # how exporters write "to the end"
 
 
 def _slice(step: Step) -> Value:
@@ -32,17 +41,20 @@ def _slice(step: Step) -> Value:
     strides = step.numbers(4) or [1] * len(starts)
     shape, cuts = list(value.dims), [slice(None)] * value.rank
     for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True):
-        shape[axis] = _cut_size(step, shape[axis], start, end, stride)
-        cuts[axis] = slice(start, end, stride)
-    if value.contents is not None and not all(isinstance(n, int) for n in (*starts, *ends, *strides)):
-        value = Value(value.as_data().shape)
+        size = shape[axis]
+        if isinstance(size, int) and all(isinstance(number, int) for number in (start, end, stride)):
+            # Going backwards, the runtime clamps the start and takes the largest integer for the front.
+            cuts[axis] = slice(max(start, -size), None if end in _LARGEST else end, stride)
+            shape[axis] = len(range(size)[cuts[axis]])
+        else:
+            shape[axis] = _cut_size(step, size, start, end, stride)
+            if value.contents is not None:
+                value = value.as_data().same_shape()
     return value.rearranged(shape, lambda array: array[tuple(cuts)])
 
 
 def _cut_size(step: Step, size: Size, start: Size, end: Size, stride: Size) -> Size:
-    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(stride, int):
-        return len(range(size)[max(start, -size) : end : stride])
-    to_the_end = end == as_number(size) or (isinstance(end, int) and end >= _END)
+    to_the_end = end == as_number(size) or (isinstance(end, int) and end >= min(_LARGEST))
     if start == 0 and stride == 1 and to_the_end:
         return size
     # Padding comes last, so it does not move what is counted from the front.
@@ -92,16 +104,11 @@ def _concat(step: Step) -> Value:
 
 
 def _joined_shape(step: Step, values: Sequence[Value], axis: int) -> Shape:
-    shape: list[Size] = []
-    for place, sizes in enumerate(zip(*(value.dims for value in values), strict=True)):
-        if place == axis:
-            step.across(sizes if len(sizes) > 1 else (), "joins")
-            shape.append(sum(sizes))
-        elif any(has(size, Kind.ROWS) for size in sizes) and len(set(sizes)) > 1:
-            raise Mixing("pairs the batch axis with an axis that does not hold the same rows")
-        else:
-            shape.append(max(sizes, key=lambda size: (varies(size), isinstance(size, int))))
-    return tuple(shape)
+    lengths = [value.dims[axis] for value in values]
+    step.across(lengths if len(lengths) > 1 else (), "joins")
+    others = [replaced(value.dims, axis, 1) for value in values]
+    check_same_rows(*others)
+    return replaced(broadcast(*others), axis, sum(lengths))
 
 
 def _quantised_concat(step: Step) -> Value:

@@ -1,5 +1,7 @@
 """Ops that make a tensor from attributes, shapes or sizes."""
 
+from typing import Any
+
 import numpy as np
 
 from opserve.graph.rows.sizes import (
@@ -56,22 +58,22 @@ def _constant_of_shape(step: Step) -> Value:
 
 
 def _range(step: Step) -> Value:
-    [start], [limit], [delta] = ([_as_size(n) for n in step.numbers(i) or ()] for i in range(3))
+    start, limit, delta = (_as_size(step.number(index)) for index in range(3))
     if (start, limit, delta) == (0, ROWS, 1):
         return Value((ROWS,), positions=ROW_NUMBERS)
     if varies(start) or varies(delta) or has(limit, Kind.ROWS):
         raise Mixing("counts from, by or up to a number that depends on the batch")
     if isinstance(start, int) and isinstance(limit, int) and isinstance(delta, int):
         steps = range(start, limit, delta)
-        whole = all(isinstance(n, int) for n in step.numbers(0) or ())
-        return known(contents_of(steps)) if whole and len(steps) <= MAX_CONTENTS else Value((len(steps),))
-    if delta == 1 and not isinstance(start, float) and not isinstance(limit, float):
-        if is_nonnegative(limit - start):
-            return Value((limit - start,), positions=Positions(0, limit) if is_nonnegative(start) else None)
+        followed = isinstance(step.number(0), int) and len(steps) <= MAX_CONTENTS
+        return known(contents_of(steps)) if followed else Value((len(steps),))
+    whole = not isinstance(start, float) and not isinstance(limit, float)
+    if whole and delta == 1 and is_nonnegative(limit - start):
+        return Value((limit - start,), positions=Positions(0, limit) if is_nonnegative(start) else None)
     return Value((derive("range", start, limit, delta),))
 
 
-def _as_size(number: Size | Real | float) -> Size | float:
+def _as_size(number: Size | Real | float) -> Any:
     if isinstance(number, Real):
         return number.size
     return int(number) if isinstance(number, float) and number.is_integer() else number
