@@ -15,6 +15,8 @@ from opserve_ops.declarations import Dimension, OpError, Parameter, Shape, check
 
 Sizes = Mapping[str, Dimension]
 
+REMEMBERED_SHAPES = 256  # a node repeats its setup step only for input shapes that it has not just seen
+
 _FIELDS = ("name", "doc", "datatype", "shape", "like")
 _OPERATORS = {
     ast.Add: operator.add,

@@ -36,7 +36,6 @@ _KINDS: dict[Any, str] = {
     list[int]: "INTS",
     list[float]: "FLOATS",
 }
-_REMEMBERED_SHAPES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +168,7 @@ class _Node:
             self._execute = implementation(**attributes)
         else:
             self._execute = functools.partial(implementation, **attributes)
-        self._setup = functools.lru_cache(_REMEMBERED_SHAPES)(
+        self._setup = functools.lru_cache(layouts.REMEMBERED_SHAPES)(
             lambda *shapes: declaration.setup(shapes, attributes)
         )
 

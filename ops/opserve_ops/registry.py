@@ -16,6 +16,7 @@ from opserve_ops.compiled import CompiledOp, library_path
 from opserve_ops.datatypes import BY_ONNX, DATATYPES
 from opserve_ops.declarations import Declaration, OpError, Parameter, TensorInfo
 from opserve_ops.kernels import KERNEL_DOMAIN, KernelOp, declare_kernel, read_kernels
+from opserve_ops.opencl.nodes import CompiledKernel
 from opserve_ops.python_ops import PythonOp
 from opserve_ops.sources import Source, read_python, read_source
 
@@ -109,8 +110,6 @@ def register(options: onnxruntime.SessionOptions, model: onnx.ModelProto) -> obj
         if isinstance(op, PythonOp):
             _add_op(domain(op.domain), op, op.create_node)
         elif isinstance(op, KernelOp):
-            from opserve_ops.opencl import CompiledKernel
-
             _add_op(domain(op.domain), op, CompiledKernel(op).create_node)
     for path in _registry().foreign_libraries:
         options.register_custom_ops_library(path)

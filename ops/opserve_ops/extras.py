@@ -1,0 +1,15 @@
+"""Optional dependencies."""
+
+import importlib
+from typing import Any
+
+from opserve_ops.declarations import OpError
+
+
+def import_extra(module: str, extra: str, user: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise OpError(
+            f"{user} needs opserve's '{extra}' extra; run `pip install '.[{extra}]'` in the server's checkout."
+        ) from error

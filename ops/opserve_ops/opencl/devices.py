@@ -1,0 +1,50 @@
+"""The choice of an OpenCL device."""
+
+import functools
+import os
+from typing import Any
+
+from opserve_ops.declarations import OpError
+from opserve_ops.extras import import_extra
+
+DEVICE_VARIABLE = "OPSERVE_OPENCL_DEVICE"
+
+
+@functools.cache
+def pyopencl() -> Any:
+    # PoCL would otherwise compile a kernel again, inside a request, for each new work size.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    return import_extra("pyopencl", "opencl", "An OpenCL kernel")
+
+
+def choose_device(wanted: str) -> Any:
+    """`wanted` is "gpu", "cpu", or part of a device's or platform's name. Among matches, GPUs come first."""
+    wanted = wanted or os.environ.get(DEVICE_VARIABLE, "")
+    devices = sorted(_devices(), key=lambda device: _kind(device) != "gpu")
+    if not devices:
+        raise OpError(
+            "This machine has no OpenCL device; install your GPU's OpenCL driver, "
+            "or run `pip install 'pyopencl[pocl]'` to use the CPU."
+        )
+    for device in devices:
+        words = _kind(device) if wanted.lower() in ("cpu", "gpu") else _title(device).lower()
+        if wanted.lower() in words:
+            return device
+    raise OpError(f"No OpenCL device matches '{wanted}'; there are: {'; '.join(map(_title, devices))}.")
+
+
+def _devices() -> list[Any]:
+    cl = pyopencl()
+    try:
+        return [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    except cl.LogicError:  # no driver is installed
+        return []
+
+
+def _kind(device: Any) -> str:
+    types = pyopencl().device_type
+    return "gpu" if device.type & types.GPU else "cpu" if device.type & types.CPU else "other"
+
+
+def _title(device: Any) -> str:
+    return f"{device.name} ({_kind(device)}, {device.platform.name})"

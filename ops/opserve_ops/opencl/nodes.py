@@ -1,0 +1,150 @@
+"""Runs a compiled kernel on the runtime's buffers."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opserve_ops import layouts
+from opserve_ops._bridge import Outputs
+from opserve_ops.datatypes import DATATYPES
+from opserve_ops.declarations import Dimension, OpError, TensorInfo
+from opserve_ops.kernels import Argument, KernelOp
+from opserve_ops.opencl.devices import pyopencl
+from opserve_ops.opencl.program import KernelParameter, compile_kernel
+
+# OpenCL has no type of their own for these.
+_STAND_INS = {"BOOL": ("UINT8", "INT8"), "BF16": ("UINT16",)}
+# The runtime's own alignment. A kernel that reads vectors may fault on less.
+_ALIGNMENT = 64
+
+
+class Launch(NamedTuple):
+    """All that follows from the shapes of one call's inputs."""
+
+    output_shapes: list[Any]
+    global_size: Any
+    local_size: Any
+    values: list[Any]  # for each argument; None where a tensor goes
+
+
+class CompiledKernel:
+    """Shared by every node of a session that uses the kernel."""
+
+    def __init__(self, op: KernelOp) -> None:
+        self.op = op
+        self._cl = pyopencl()
+        self._queue, self._kernel, self.parameters = compile_kernel(op)
+        self._context = self._queue.context
+        self._lock = threading.Lock()  # a kernel object holds its arguments until it is queued
+
+    def create_node(self, attributes: dict[str, Any], inputs: Sequence[TensorInfo]) -> Callable[..., None]:
+        self._check_datatypes(inputs, attributes)
+        return _Node(self, attributes, inputs).run
+
+    def _check_datatypes(self, inputs: Sequence[TensorInfo], attributes: dict[str, Any]) -> None:
+        outputs = self.op.infer([TensorInfo(given.datatype, None) for given in inputs], attributes)
+        tensors = {"input": inputs, "output": outputs}
+        for (kind, index), parameter in zip(self.op.arguments, self.parameters, strict=True):
+            datatype = tensors[kind][index].datatype if kind in tensors else None
+            if datatype and parameter.datatype not in (None, datatype, *_STAND_INS.get(datatype, ())):
+                raise OpError(
+                    f"kernel '{self.op.name}' binds {kind} {index}, which is {datatype}, to `{parameter.text}`; "
+                    f"make the tensor {parameter.datatype} or change the parameter"
+                )
+
+    def launch(self, launch: Launch, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
+        cl = self._cl
+        try:
+            written = [self._buffer(array, writable=True, in_place=True) for array in outputs]
+            values = list(launch.values)
+            for position, (kind, index) in enumerate(self.op.arguments):
+                if kind == "output":
+                    values[position] = written[index]
+                elif kind == "input":
+                    # Other nodes read the same input, so a kernel that may write to it gets a copy.
+                    read_only = self.parameters[position].read_only
+                    values[position] = self._buffer(inputs[index], not read_only, in_place=read_only)
+            with self._lock:
+                for position, value in enumerate(values):
+                    self._kernel.set_arg(position, value)
+                cl.enqueue_nd_range_kernel(self._queue, self._kernel, launch.global_size, launch.local_size)
+            # A device that shares the host's memory copies nothing here.
+            reads = [
+                cl.enqueue_copy(self._queue, _as_bytes(array), buffer, is_blocking=False)
+                for array, buffer in zip(outputs, written, strict=True)
+                if buffer is not None
+            ]
+            cl.wait_for_events(reads)
+        except cl.Error as error:
+            sizes = f"global size {launch.global_size} and local size {launch.local_size}"
+            raise OpError(f"the device refused {sizes}: {str(error).splitlines()[0]}") from None
+
+    def _buffer(self, array: NDArray[Any], writable: bool, in_place: bool) -> Any:
+        if not array.size:
+            return None  # OpenCL has no empty buffers, so the kernel gets a null pointer
+        flags, data = self._cl.mem_flags, _as_bytes(array)
+        shared = in_place and data.ctypes.data % _ALIGNMENT == 0
+        access = flags.READ_WRITE if writable else flags.READ_ONLY
+        return self._cl.Buffer(
+            self._context, access | (flags.USE_HOST_PTR if shared else flags.COPY_HOST_PTR), 0, data
+        )
+
+
+class _Node:
+    def __init__(
+        self, kernel: CompiledKernel, attributes: dict[str, Any], inputs: Sequence[TensorInfo]
+    ) -> None:
+        self._kernel, self._op, self._attributes = kernel, kernel.op, attributes
+        self._named_axes = {
+            name: (index, axis)
+            for index, given in enumerate(inputs)
+            for axis, name in enumerate(given.shape or ())
+            if isinstance(name, str)
+        }
+        declared = layouts.bind_sizes(self._op.inputs, [None] * len(inputs), attributes)
+        self._op.check_sizes([*declared, *self._named_axes])
+        self._plan = functools.lru_cache(layouts.REMEMBERED_SHAPES)(self._make_plan)
+
+    def run(self, outputs: Outputs, *inputs: NDArray[Any]) -> None:
+        launch = self._plan(*[array.shape for array in inputs])
+        arrays = [outputs.allocate(index, shape) for index, shape in enumerate(launch.output_shapes)]
+        for array in arrays:
+            array.fill(0)  # what the kernel leaves unwritten must not be some earlier request's data
+        if all(launch.global_size) and any(array.size for array in arrays):
+            self._kernel.launch(launch, inputs, arrays)
+
+    def _make_plan(self, *shapes: tuple[int, ...]) -> Launch:
+        op = self._op
+        sizes: dict[str, Dimension] = {
+            name: shapes[index][axis] for name, (index, axis) in self._named_axes.items()
+        }
+        sizes |= layouts.bind_sizes(op.inputs, shapes, self._attributes)
+        output_shapes: list[Any] = layouts.output_shapes(op.outputs, shapes, sizes)
+        return Launch(
+            output_shapes,
+            layouts.evaluate_shape(op.global_size, sizes) or (math.prod(output_shapes[0]),),
+            layouts.evaluate_shape(op.local_size, sizes),
+            [self._value(*pair, sizes) for pair in zip(op.arguments, self._kernel.parameters, strict=True)],
+        )
+
+    def _value(self, argument: Argument, parameter: KernelParameter, sizes: layouts.Sizes) -> Any:
+        if argument.kind in ("input", "output"):
+            return None
+        is_attribute = argument.kind == "attribute"
+        value = self._attributes[argument.value] if is_attribute else layouts.evaluate(argument.value, sizes)
+        if argument.kind == "local":
+            return pyopencl().LocalMemory(value)
+        try:
+            return DATATYPES[str(parameter.datatype)].numpy.type(value)
+        except OverflowError:
+            raise OpError(f"{argument.value} is {value}, which does not fit `{parameter.text}`") from None
+
+
+def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """BF16 has no buffer format."""
+    return array.reshape(-1).view(np.uint8)
