@@ -47,7 +47,7 @@ def _row_ranges(requests, batched):
 def merging_is_harmless(model, requests, batched=None, shared=()):
     """Whether each request gets from a merged run what it gets alone."""
     batched = batched or set(requests[0])
-    session = bare_session(model)
+    session = model if isinstance(model, onnxruntime.InferenceSession) else bare_session(model)
     alone = [oracle(session, request) for request in requests]
     try:
         merged = oracle(session, merge(requests, batched))

@@ -5,6 +5,7 @@ and each op has a rule (`rules/`) that gives its outputs' shapes or says how it 
 without a rule, or a rule that lacks the shapes it needs, forbids merging.
 """
 
+import logging
 from dataclasses import dataclass
 
 import onnx
@@ -13,6 +14,7 @@ from opserve.graph.rows.sizes import ROWS, Kind, Size, fresh, has, symbol
 from opserve.graph.rows.values import Value
 from opserve.graph.rows.walk import Fault, TooComplex, Walk
 
+_log = logging.getLogger(__name__)
 _MAX_NAMED_GUESSES = 4
 _FIRST_IR_WITH_OVERRIDES = 4  # before it, every initializer had to be listed as an input
 
@@ -42,6 +44,7 @@ def analyse_rows(model: onnx.ModelProto) -> RowAnalysis:
     except TooComplex:
         reason = "Loops or functions are nested too deeply to follow the batch axis through them."
     except Exception:
+        _log.debug("The row analysis failed", exc_info=True)
         reason = "The batch axis cannot be followed through this graph."
     return RowAnalysis(False, reason, batched_inputs=guesses[0])
 

@@ -18,7 +18,8 @@ from opserve.graph.traversal import all_nodes, subgraphs
 
 # Loop bodies and functions are walked more than once, which nesting would make exponential.
 _VISITS_PER_NODE = 20
-_SPARE_VISITS = 50_000
+_SPARE_VISITS = 20_000
+_ABSENT = Value()  # an optional input that a function's caller left out
 
 
 class Fault(Exception):
@@ -36,8 +37,8 @@ class Fault(Exception):
         return f"node {name} ({self.node.op_type}) {self.problem}"
 
 
-class TooComplex(BaseException):
-    """Ends the whole walk, past the handlers that turn a rule's errors into faults."""
+class TooComplex(Exception):
+    """The walk has visited too many nodes."""
 
 
 Scope: TypeAlias = ChainMap[str, Value | Fault]
@@ -89,15 +90,15 @@ class Walk:
             raise TooComplex
         for node in _in_order(nodes):
             results = self._node(node, scope, frame)
-            scope.update({name: result for name, result in zip(node.output, results, strict=True) if name})
+            scope.update(zip(node.output, results, strict=True))
 
     def _node(self, node: onnx.NodeProto, scope: Scope, frame: _Frame) -> Sequence[Value | Fault]:
         inputs: list[Value | None] = []
         for name in node.input:
-            value = scope[name] if name and scope.get(name) is not _ABSENT else None
+            value = scope[name] if name else _ABSENT
             if isinstance(value, Fault):
                 return [value] * len(node.output)
-            inputs.append(value)
+            inputs.append(None if value is _ABSENT else value)
         attributes = _attributes(node, frame)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(node, function, inputs, attributes, frame)
@@ -110,6 +111,8 @@ class Walk:
         problem = "has an output that is not known to keep rows apart"
         try:
             values = self._apply(key, step)
+        except TooComplex:
+            raise
         except Fault as fault:
             return [fault] * step.output_count
         except Mixing as mixing:
@@ -148,9 +151,6 @@ class Walk:
         self._nodes(function.node, scope, frame)
         results = (scope[name] for name in function.output[: len(node.output)])
         return [Fault(node, f"calls {r.describe()}") if isinstance(r, Fault) else r for r in results]
-
-
-_ABSENT = Value()  # an optional input that a function's caller left out
 
 
 def _domain(name: str) -> str:

@@ -1,12 +1,13 @@
 """Ops from `opserve_ops`, which declare their shapes and whether rows are independent."""
 
+import json
 from collections.abc import Sequence
 from functools import partial
 
 import onnx
 
 from opserve.graph.rows.sizes import ROWS, Kind, Mixing, Size, fresh, has
-from opserve.graph.rows.step import OpKey, Rule, Step
+from opserve.graph.rows.step import OpKey, Rule, Step, rule_for
 from opserve.graph.rows.values import Value
 from opserve_ops import registry
 from opserve_ops.declarations import OPSERVE_DOMAIN, Declaration, Dimension, Shape, TensorInfo
@@ -29,8 +30,6 @@ def _declared(op: Declaration, step: Step) -> list[Value]:
         _infer(op, step, inputs, {**names, rows: count} if rows else {**names}) for count in _TRIAL_ROWS
     ]
     named: dict[Dimension, Size] = {name: size for size, name in names.items()}
-    if (op.domain, op.name) == (OPSERVE_DOMAIN, "Tokenize") and rows:
-        return _tokens(rows, trials[0])
     return [_output(rows, shapes, named) for shapes in zip(*trials, strict=True)]
 
 
@@ -74,8 +73,14 @@ def _output(rows: Size | None, trials: Sequence[Shape | None], named: dict[Dimen
     return Value((rows, *sizes[1:]))
 
 
-def _tokens(rows: Size, shapes: Sequence[Shape | None]) -> list[Value]:
-    """Ids first, then the mask. Unless the length is fixed, it is that of the batch's longest text."""
-    declared = shapes[0][-1] if shapes[0] else None
-    length = declared if isinstance(declared, int) else fresh(Kind.PADDED)
-    return [Value((rows, length), masked=index == 1) for index in range(len(shapes))]
+def _tokenize(step: Step) -> list[Value]:
+    """Not rowwise as it stands, but it is once a later node has summed the padding away under the mask."""
+    [texts] = step.data(0).dims
+    padding = json.loads(step.attribute("tokenizer")).get("padding") or {}
+    if step.varies and padding.get("direction") == "Left":
+        raise Mixing("pads on the left, so a token's position depends on the batch's longest row")
+    shape = (texts, fresh(Kind.PADDED if step.varies else Kind.FIXED))
+    return [Value(shape), Value(shape, masked=True)]
+
+
+RULES = rule_for("Tokenize", _tokenize, OPSERVE_DOMAIN)

@@ -22,6 +22,7 @@ _FAMILIES = (
     along_axes,
     classical,
     control_flow,
+    custom,
     elementwise,
     indexing,
     layers,
