@@ -35,7 +35,7 @@ def read_attributes(
             (report.at("attributes") if given else report).error("missing_attribute", message)
     attributes: dict[str, AttributeProto] = {}
     # Subgraphs come last, because the other attributes say what their inputs are.
-    for name, value in sorted(given.items(), key=lambda item: is_subgraph(item[1])):
+    for name, value in sorted(given.items(), key=lambda item: (is_subgraph(item[1]), item[0])):
         place = report.at("attributes", name)
         with place.catching():
             kind, value = _kind_of(operator, name, value, strict)

@@ -55,14 +55,16 @@ class Graph:
     def from_spec(cls, spec: Mapping[str, Any] | str | bytes) -> Self:
         """Continues a spec, given as a dict or as JSON. `g["name"]` gives its values."""
         text = spec if isinstance(spec, str | bytes) else json.dumps(spec)
-        report = Report(path="")
+        report = Report(keys=())
         document = parse_spec(text.encode() if isinstance(text, str) else text, report)
         return cls._continuing(read_spec(document, None, report))
 
     @classmethod
     def from_onnx(cls, model: ModelProto) -> Self:
         """Continues a model, such as one from `onnx.load`. `g["name"]` gives its values."""
-        return cls._continuing(read_spec({**describe_model(model), "strict": False}, None, Report()))
+        with _checked() as report:
+            reader = read_spec({**describe_model(model), "strict": False}, None, report)
+        return cls._continuing(reader)
 
     @classmethod
     def _continuing(cls, reader: GraphReader) -> Self:
@@ -111,14 +113,10 @@ class Graph:
 
     def kernel(self, name: str, source: str, **fields: Any) -> None:
         """Declares an OpenCL op, with the fields of a spec's `kernels` entry. Write `global` as `global_`."""
-        entry = {
-            "language": "opencl",
-            "source": source,
-            **{k.removesuffix("_"): v for k, v in fields.items()},
-        }
+        entry = {key.removesuffix("_"): value for key, value in fields.items()}
         with _checked(op=name):
             try:
-                self._draft.catalogue.add_kernel(name, entry)
+                self._draft.catalogue.add_kernel(name, {"language": "opencl", "source": source, **entry})
             except OpError as error:
                 raise Fault("bad_kernel", f"In {error}.") from None
 
@@ -139,6 +137,7 @@ class Graph:
                     value = self._scope.alias(value, name, report)
                     report.raise_problems()
             self._scope.add_output(value, report, declared)
+            value.type = declared or value.type
         return self._refer(value, name)
 
     def remove_output(self, name: str) -> None:
@@ -171,19 +170,12 @@ class Graph:
             operator = self._draft.catalogue.find(op, domain, strict=known)
             read = read_attributes(operator, attributes, report, _subgraph_proto, strict=True)
             values = [None if given is None else self._operand(given) for given in inputs]
-            base = next((given._base for given in inputs if isinstance(given, Ref)), "")
-            stem = f"{base}_{op}" if base else op
-            wanted = _usual_outputs(operator, read or {}) if outputs is None else outputs
-            bases = (
-                [stem] * wanted
-                if isinstance(wanted, int)
-                else [wanted]
-                if isinstance(wanted, str)
-                else wanted
-            )
+            base = next((given._base for given in inputs if isinstance(given, Ref)), op)
+            stem = op if base == op else f"{base}_{op}"
+            bases = _output_bases(_usual_outputs(operator, read or {}) if outputs is None else outputs, stem)
             made = graph._add_node(operator, values, bases, read, name or stem, report)
         refs = [
-            graph._refer(value, base or op if chosen == stem else chosen) if chosen else None
+            graph._refer(value, base if chosen == stem else chosen) if chosen else None
             for value, chosen in zip(made, bases, strict=True)
         ]
         return refs[0] if len(refs) == 1 else tuple(refs)
@@ -209,7 +201,7 @@ class Graph:
     def _operand(self, given: Any) -> Value:
         if isinstance(given, Ref):
             return given._value
-        return self._draft.add_constant(self._draft.names.take("literal"), _as_constant(given, None, True))
+        return self._draft.add_unnamed(given, lambda: _as_constant(given, None, downcast=True))
 
     def _innermost(self, given: Sequence[Any]) -> "Graph":
         """Where a node that uses these references and subgraphs belongs."""
@@ -277,11 +269,9 @@ def _as_constant(value: Any, datatype: Any, downcast: bool) -> TensorProto | Lit
             return numpy_helper.from_array(value.astype(value.dtype.newbyteorder("="), copy=False))
         value = value.copy()  # it is converted when it is used, which may be after the caller has changed it
     literal = Literal(value)
-    if datatype is not None:
-        return literal.to_tensor(read_datatype(datatype))
-    return (
-        literal if downcast or literal.natural != TensorProto.FLOAT else literal.to_tensor(TensorProto.DOUBLE)
-    )
+    if datatype is None and not downcast and literal.natural == TensorProto.FLOAT:
+        datatype = "FP64"
+    return literal if datatype is None else literal.to_tensor(read_datatype(datatype))
 
 
 def _subgraph_proto(given: Any, *_: Any) -> GraphProto:
@@ -290,6 +280,12 @@ def _subgraph_proto(given: Any, *_: Any) -> GraphProto:
             "bad_attribute", "it is not a subgraph with outputs: make one with subgraph() and output()."
         )
     return given._scope.to_graph()
+
+
+def _output_bases(outputs: int | str | Sequence[str | None], stem: str) -> Sequence[str | None]:
+    if isinstance(outputs, int):
+        return [stem] * outputs
+    return [outputs] if isinstance(outputs, str) else outputs
 
 
 def _usual_outputs(operator: Operator, attributes: Mapping[str, AttributeProto]) -> int:

@@ -231,7 +231,8 @@ def _listed(tensor: TensorProto) -> Any:
 
 def write_floats(array: NDArray[Any]) -> Any:
     """Nested lists with the fewest digits that read back exactly, and words for what JSON lacks."""
-    doubles = array.astype(np.float64)
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        doubles = array.astype(np.float64)
     if array.dtype in (np.float16, np.float32):
         short = array.astype(str).astype(np.float64)
         doubles = np.where(short.astype(array.dtype) == array, short, doubles)

@@ -3,7 +3,7 @@
 It holds ONNX's protos directly, because shape inference reads and writes those.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
@@ -35,15 +35,28 @@ class Draft:
         self.root = Scope(self)
         self._constants: dict[str, TensorProto] = {}
         self._settled: dict[tuple[Value, int], Value] = {}
+        self._by_identity: dict[int, Value] = {}
+        self._numbers: dict[str, Value] = {}
         self._used: set[str] = set()
         self._operators: dict[tuple[str, str], Operator] = {}
         self._node_count = 0
 
     def add_constant(self, name: str, constant: TensorProto | Literal) -> Value:
         """Like every name given to the core, `name` has been taken from `names` by the caller."""
-        if isinstance(constant, TensorProto):
+        if isinstance(constant, Literal):
+            return Value.of_constant(name, constant)
+        if id(constant) not in self._by_identity:  # a model that is inlined twice needs its weights once
             self._constants[name] = constant
-        return Value.of_constant(name, constant)
+            self._by_identity[id(constant)] = Value.of_constant(name, constant)
+        return self._by_identity[id(constant)]
+
+    def add_unnamed(self, written: object, read: Callable[[], TensorProto | Literal]) -> Value:
+        """A constant written in place as a node's input. Equal numbers share one."""
+        if type(written) not in (bool, int, float):
+            return self.add_constant(self.names.take("literal"), read())
+        if (text := repr(written)) not in self._numbers:  # as keys, 1 and 1.0 would be equal
+            self._numbers[text] = self.add_constant(self.names.take("literal"), read())
+        return self._numbers[text]
 
     def settle(self, value: Value, datatype: int | None = None) -> Value:
         """A literal as a constant of one datatype, by default its natural one. Other values pass through."""
@@ -102,7 +115,7 @@ class Scope:
         self.depth: int = outer.depth + 1 if outer else 0
         self.name = "body" if outer else "graph"
         self._graph = GraphProto()
-        self._own: set[str] = set()
+        self._returnable: set[str] = set()
         self.output_names: set[str] = set()
 
     def add_input(
@@ -119,7 +132,8 @@ class Scope:
                 )
             self.draft.keep(self.draft.add_constant(name, tensor))
         self._graph.input.add(name=name, type=_if_known(declared))
-        self._own.add(name)
+        if not declared.HasField("tensor_type"):  # an older Identity takes only tensors
+            self._returnable.add(name)
         return value
 
     def add_node(
@@ -145,6 +159,7 @@ class Scope:
         inference.check_types(operator, inputs, report)
         if attributes is None or len(report.problems) > before:
             return None
+        outputs = [output or self._skipped(operator, index) for index, output in enumerate(outputs)]
         node = NodeProto(
             op_type=operator.name,
             domain=operator.domain or None,
@@ -165,6 +180,11 @@ class Scope:
         self._append(operator, node, inputs, values)
         return values
 
+    def _skipped(self, operator: Operator, position: int) -> str:
+        """An output that the operator must have gets a name, even if nothing wants it."""
+        may_be_absent = operator.output_at(position).optional or operator.attributes is None
+        return "" if may_be_absent else self.draft.names.take("unused")
+
     def _settle_input(
         self, operator: Operator, inputs: Sequence[Value | None], position: int, report: Report
     ) -> Value | None:
@@ -179,7 +199,7 @@ class Scope:
         self, operator: Operator, node: NodeProto, inputs: Sequence[Value | None], outputs: list[Value]
     ) -> None:
         self._graph.node.append(node)
-        self._own.update(node.output)
+        self._returnable.update(node.output)
         for value in filter(None, inputs):
             self.draft.keep(value)
         if (operator.domain, operator.name) == ("", "Constant"):
@@ -199,8 +219,8 @@ class Scope:
     def add_output(self, value: Value, report: Report, declared: TypeProto | None = None) -> None:
         """`declared` replaces the inferred type: see `declared_type`."""
         value = self.draft.settle(value)
-        if self.outer and (value.name not in self._own or value.name in self.output_names):
-            # The runtime wants each output of a subgraph to be a separate value, made in it.
+        if self.outer and (value.name not in self._returnable or value.name in self.output_names):
+            # The runtime refuses an outer value here, and overwrites a loop's counter in place.
             value = self.alias(value, self.draft.names.take(value.name), report)
         if value.name in self.output_names:
             raise Fault("duplicate_name", f"{value.name!r} is already an output: list it once.")

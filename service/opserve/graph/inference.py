@@ -1,7 +1,7 @@
 """Checks a node's inputs against its operator, and works out the types of its literals and outputs."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -16,6 +16,7 @@ from opserve.graph.value_types import (
     name_type,
     read_datatype,
     shape_of,
+    show_type,
     tensor_code,
     type_string,
 )
@@ -37,11 +38,11 @@ def check_counts(
             wanted = _show_counts(counts, side) + (f" ({names})" if names else "")
             message = f"{operator.label} has {wanted}, but is given {len(given)}: correct the list."
             report.at(f"{side}s").error(f"wrong_{side}_count", message)
-            continue
-        for position, (value, parameter) in enumerate(zip(given, parameters, strict=False)):
-            if not value and not parameter.optional and (parameter.homogeneous or not parameter.variadic):
-                message = f"The {side} {parameter.name} of {operator.label} is not optional: give it."
-                report.at(f"{side}s", position).error(f"missing_{side}", message)
+    for position, value in enumerate(inputs if len(inputs) in operator.input_counts else ()):
+        parameter = operator.input_at(position)
+        if value is None and not parameter.optional and (parameter.homogeneous or not parameter.variadic):
+            message = f"The input {parameter.name} of {operator.label} is not optional: give it."
+            report.at("inputs", position).error("missing_input", message)
 
 
 def _show_counts(counts: range, noun: str) -> str:
@@ -72,6 +73,9 @@ def literal_datatype(operator: Operator, inputs: Sequence[Value | None], positio
     naturals = [value.literal.natural for key, value in present if key == group and value.literal]
     natural = TensorProto.FLOAT if TensorProto.FLOAT in naturals else naturals[0]
     allowed = {tensor_code(text) for text in parameter.types} - {0}
+    if operator.name == "Pow" and position == 0:  # its result has the base's type, and 2 ** -1.0 is not whole
+        exponent = next((code for _, code in typed if code in allowed), natural)
+        return exponent if exponent in FLOAT_TYPES or natural in INTEGER_TYPES else natural
     # An exponent or a scale has a type of its own, but must not be less precise than the data.
     is_auxiliary = not parameter.variadic and group != operator.output_at(0).type_name
     if (
@@ -116,10 +120,20 @@ def infer_outputs(
             return inferred
     except (OpError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
         reason = re.sub(r"\[\w+Error\] |\s*==> Context:.*", "", str(error), flags=re.DOTALL).strip(" .\n")
-        given = " and ".join(str(value) for value in inputs[:8] if value) or "these attributes"
+        given = " and ".join(_show_given(node, inputs)) or "these attributes"
         code = "type_mismatch" if "TypeInferenceError" in str(error) else "shape_mismatch"
         raise Fault(code, f"{operator.label} cannot take {given}: {reason}.") from None
     return constrained_outputs(operator, inputs, len(node.output))
+
+
+def _show_given(node: NodeProto, inputs: Sequence[Value | None]) -> Iterator[str]:
+    yield from (str(value) for value in inputs[:8] if value)
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            takes, gives = (
+                ", ".join(show_type(p.type) for p in side) for side in (attribute.g.input, attribute.g.output)
+            )
+            yield f"{attribute.name} ({takes}) -> ({gives})"
 
 
 def _infer_declared(

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import onnx
-from onnx import AttributeProto, GraphProto, ModelProto, TypeProto, helper
+from onnx import AttributeProto, ModelProto, TypeProto, helper
 
-from opserve.graph.catalogue import Catalogue, version_at
+from opserve.graph.catalogue import Catalogue
+from opserve.graph.conversion import converted
 from opserve.graph.export import describe_model, opsets_of, without_functions
-from opserve.graph.operators import Operator, canonical_domain
+from opserve.graph.operators import Operator
 from opserve.graph.ordering import names_written
 from opserve.graph.report import Fault, Report, show, suggest
 from opserve.graph.spec_reader import GraphReader
@@ -20,31 +20,9 @@ from opserve.signature import Dimension
 def describe_for(model: ModelProto, catalogue: Catalogue, label: str) -> dict[str, Any]:
     """`model` as a spec in the opset of `catalogue`, whose kernels it adds to."""
     model = without_functions(model)
-    described = describe_model(_converted(model, catalogue, label), every_domain=True)
+    described = describe_model(converted(model, catalogue.opsets[""], label), every_domain=True)
     catalogue.adopt(opsets_of(model), described.get("kernels", {}))
     return described
-
-
-def _converted(model: ModelProto, catalogue: Catalogue, label: str) -> ModelProto:
-    ours = catalogue.opsets[""]
-    theirs = opsets_of(model).get("", ours)
-    if all(version_at("", op, theirs) is version_at("", op, ours) for op in _standard_ops(model.graph)):
-        return model
-    try:
-        converted = onnx.version_converter.convert_version(model, ours)
-    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        reason = str(error).rpartition("failed: ")[2].strip(" .\n")
-        failure = f"{label} uses opset {theirs} and cannot be converted to {ours} ({reason})"
-        raise Fault("opset_mismatch", f'{failure}: set "opset": {theirs}.') from None
-    helper.set_model_props(converted, {entry.key: entry.value for entry in model.metadata_props})
-    return converted
-
-
-def _standard_ops(graph: GraphProto) -> set[str]:
-    found = {node.op_type for node in graph.node if not canonical_domain(node.domain)}
-    return found.union(
-        *(_standard_ops(a.g) for node in graph.node for a in node.attribute if a.HasField("g"))
-    )
 
 
 def splice(

@@ -22,27 +22,30 @@ class Fault(Exception):
         self.code = code
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Report:
-    """A shared list of problems, seen from one place. The builder's places have no `path`."""
+    """A shared list of problems, seen from one place in a spec. The builder has no places: no `keys`."""
 
     problems: list[Problem] = field(default_factory=list)
-    path: str | None = None
+    keys: tuple[str | int, ...] | None = None
     node: str | None = None
     op: str | None = None
 
+    @property
+    def path(self) -> str | None:
+        if self.keys is None:
+            return None
+        return "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in self.keys)
+
     def at(self, *keys: str | int) -> "Report":
-        if self.path is None:
-            return self
-        steps = "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in keys)
-        return Report(self.problems, self.path + steps, self.node, self.op)
+        return self if self.keys is None else Report(self.problems, self.keys + keys, self.node, self.op)
 
     def about(self, node: str | None, op: str | None) -> "Report":
-        return Report(self.problems, self.path, node, op)
+        return Report(self.problems, self.keys, node, op)
 
     def pinned(self) -> "Report":
         """A view that stays at this place, for parts that the spec does not spell out."""
-        return _Pinned(self.problems, self.path, self.node, self.op)
+        return _Pinned(self.problems, self.keys, self.node, self.op)
 
     def error(self, code: str, message: str) -> None:
         self.problems.append(Problem("error", code, message, self.node, self.op, self.path))

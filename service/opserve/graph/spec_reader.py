@@ -180,10 +180,7 @@ class GraphReader:
         with place.catching():
             if isinstance(given, str):
                 return self._look_up(given)
-            draft = self.scope.draft
-            return draft.add_constant(
-                draft.names.take("literal"), read_constant(checked_constant(given, place))
-            )
+            return self.scope.draft.add_unnamed(given, lambda: read_constant(checked_constant(given, place)))
         return Value("?")
 
     def _look_up(self, name: str) -> Value:

@@ -30,7 +30,7 @@ class Resolver(Protocol):
 
 def build_spec(text: bytes, resolver: Resolver | None, *, portable: bool = False) -> ModelProto:
     """Raises InvalidModel with every problem, or TooLarge. `portable` expands compiled ops."""
-    report = Report(path="")
+    report = Report(keys=())
     model = to_model(read_spec(parse_spec(text, report), resolver, report).scope.draft)
     if not portable:
         return model
@@ -107,8 +107,10 @@ def _inline(
 
 def export_spec(model: ModelProto) -> bytes:
     """JSON that builds a model with the same answers. Raises TooLarge where no such spec is allowed."""
-    if model.ByteSize() <= MAX_BYTES and len(text := _to_json(describe_exactly(model)).encode()) <= MAX_BYTES:
-        return text
+    if model.ByteSize() * 4 // 3 <= MAX_BYTES:  # base64 takes four bytes for three
+        text = _to_json(describe_exactly(model)).encode()
+        if len(text) <= MAX_BYTES:
+            return text
     limit = f"{MAX_BYTES // 2**20} MiB"
     raise TooLarge(f"The model's spec would be over the limit of {limit}: download it as .onnx.")
 
@@ -117,7 +119,7 @@ def describe_exactly(model: ModelProto) -> dict[str, Any]:
     """The runtime runs some models that fail our checks, such as by a wrong shape in an unused branch."""
     described = describe_model(model)
     try:
-        read_spec(described, None, Report(path=""))
+        read_spec(described, None, Report(keys=()))
     except InvalidModel:
         return {"format": FORMAT, "strict": False, **described}
     return described
