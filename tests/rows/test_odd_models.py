@@ -62,6 +62,11 @@ def test_sizes_that_explode_are_given_up_on(start, op):
     assert analyse_rows(model).independent
 
 
+def test_products_that_explode_are_given_up_on():
+    steps = "  ".join(f"t{n} = Concat <axis=0> (s{n}, s{n})  s{n + 1} = ReduceProd(t{n})" for n in range(200))
+    assert analyse_rows(with_nodes(f"{steps}  y = Relu(x)", s0=[3])).independent
+
+
 def test_damaged_nodes_never_raise():
     rng = np.random.default_rng(0)
     verdicts = []

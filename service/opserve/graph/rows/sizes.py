@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 # Past these limits a size becomes one opaque symbol, which keeps the cost of a node constant.
 _MAX_TERMS = 8
 _MAX_DEGREE = 12
-_MAX_COEFFICIENT = 2**63
+_MAX_INTEGER = 2**63
 
 
 class Mixing(Exception):
@@ -105,8 +105,13 @@ def is_nonnegative(size: Size) -> bool:
 def product(sizes: Iterable[Size]) -> Size:
     result: Size = 1
     for size in sizes:
-        result = result * size
+        result = bounded(result * size)
     return result
+
+
+def bounded(size: Size) -> Size:
+    """Python's integers never overflow, so a chain of products could fill the memory."""
+    return fresh(Kind.NUMBER) if isinstance(size, int) and abs(size) > _MAX_INTEGER else size
 
 
 def quotient(dividend: Size, divisor: Size) -> Size | None:
@@ -193,7 +198,7 @@ def _sum(addends: Iterable[tuple[_Term, int]]) -> Size:
         return sum(terms.values())
     formula = Formula(terms)
     if len(terms) > _MAX_TERMS or any(
-        abs(factor) > _MAX_COEFFICIENT or sum(power for _, power in term) > _MAX_DEGREE
+        abs(factor) > _MAX_INTEGER or sum(power for _, power in term) > _MAX_DEGREE
         for term, factor in terms.items()
     ):
         return derive("long", formula, signed=not is_nonnegative(formula))

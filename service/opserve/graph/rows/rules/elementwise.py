@@ -1,6 +1,5 @@
 """Ops whose every output element comes from the input elements at the same place."""
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -13,6 +12,7 @@ from opserve.graph.rows.sizes import (
     Kind,
     Mixing,
     Size,
+    bounded,
     derive,
     fresh,
     is_nonnegative,
@@ -69,7 +69,7 @@ def _combined_positions(op: str, values: Sequence[Value]) -> Positions | None:
     stride, below = rows.positions
     numbers: list[Any] = [] if other.contents is None else list(other.contents.flat)
     if op == "Mul" and below == 1 and len(numbers) == 1 and isinstance(numbers[0], int | Formula):
-        return Positions(stride * numbers[0], 1)
+        return Positions(bounded(stride * numbers[0]), 1)
     bound = other.positions.below if other.positions and not other.leak else None
     if numbers and all(isinstance(number, int) and number >= 0 for number in numbers):
         bound = max(numbers) + 1
@@ -130,15 +130,10 @@ def _unknown(*operands: object) -> Size:
     return fresh(Kind.NUMBER)
 
 
-def _bounded(operation: Callable[[Any, Any], Size], first: Size, second: Size) -> Size:
-    result = operation(first, second)
-    return fresh(Kind.NUMBER) if isinstance(result, int) and abs(result) > 2**63 else result
-
-
 _FOLDS: dict[str, Callable[..., object]] = {
-    "Add": partial(_bounded, operator.add),
-    "Sub": partial(_bounded, operator.sub),
-    "Mul": partial(_bounded, operator.mul),
+    "Add": lambda a, b: bounded(a + b),
+    "Sub": lambda a, b: bounded(a - b),
+    "Mul": lambda a, b: bounded(a * b),
     "Div": _divide,
     "Mod": _modulo,
     "Neg": lambda a: a * -1,
