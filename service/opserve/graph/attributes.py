@@ -50,7 +50,7 @@ def read_attributes(
 def _kind_of(operator: Operator, name: str, value: Any, strict: bool) -> tuple[Any, Any]:
     known = operator.attributes
     # The runtime's own schemas may allow attributes that they do not list.
-    if (strict or operator.schema) and known is not None and name not in known:
+    if (strict or operator.schema or operator.declaration) and known is not None and name not in known:
         raise Fault(
             "unknown_attribute", f"{operator.label} has no attribute {show(name)}: {suggest(name, known)}"
         )

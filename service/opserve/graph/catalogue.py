@@ -109,7 +109,7 @@ class Catalogue:
 
     def add_kernel(self, name: str, fields: Any) -> None:
         """Raises KernelError, or Fault for a name that is taken by another kernel."""
-        if self.kernels.get(name, fields) != fields:
+        if name in self.kernels and self.kernels[name] != fields:
             raise Fault("duplicate_name", f"Two different kernels are called {show(name)}: rename one.")
         self._declared[KERNEL_DOMAIN, name] = declare_kernel(name, fields)
         self._found.pop((KERNEL_DOMAIN, name), None)

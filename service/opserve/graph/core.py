@@ -12,6 +12,7 @@ from opserve.errors import TooLarge
 from opserve.graph import inference
 from opserve.graph.catalogue import Catalogue
 from opserve.graph.constants import Literal
+from opserve.graph.literal_types import literal_datatypes
 from opserve.graph.operators import Operator
 from opserve.graph.report import Fault, Report
 from opserve.graph.spec_format import check_limits
@@ -155,7 +156,7 @@ class Scope:
         inference.check_counts(operator, inputs, outputs, report)
         if len(inputs) not in operator.input_counts:
             return None
-        inputs = [self._settle_input(operator, inputs, index, report) for index in range(len(inputs))]
+        inputs = self._settled(operator, inputs, report)
         inference.check_types(operator, inputs, report)
         if attributes is None or len(report.problems) > before:
             return None
@@ -185,15 +186,16 @@ class Scope:
         may_be_absent = operator.output_at(position).optional or operator.attributes is None
         return "" if may_be_absent else self.draft.names.take("unused")
 
-    def _settle_input(
-        self, operator: Operator, inputs: Sequence[Value | None], position: int, report: Report
-    ) -> Value | None:
-        value = inputs[position]
-        if value is None or value.literal is None:
-            return value
-        with report.at("inputs", position).catching():
-            return self.draft.settle(value, inference.literal_datatype(operator, inputs, position))
-        return Value(value.name)
+    def _settled(
+        self, operator: Operator, inputs: Sequence[Value | None], report: Report
+    ) -> list[Value | None]:
+        settled = list(inputs)
+        for position, datatype in literal_datatypes(operator, inputs).items():
+            if literal := inputs[position]:
+                settled[position] = Value(literal.name)  # of no known type, if it does not fit
+                with report.at("inputs", position).catching():
+                    settled[position] = self.draft.settle(literal, datatype)
+        return settled
 
     def _append(
         self, operator: Operator, node: NodeProto, inputs: Sequence[Value | None], outputs: list[Value]

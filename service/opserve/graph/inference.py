@@ -7,8 +7,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
-from opserve.graph.constants import FLOAT_TYPES, INTEGER_TYPES
-from opserve.graph.operators import UNBOUNDED, Operator, Parameter
+from opserve.graph.operators import UNBOUNDED, Operator
 from opserve.graph.report import Fault, Report, count
 from opserve.graph.value_types import (
     DATATYPE_NAMES,
@@ -22,8 +21,6 @@ from opserve.graph.value_types import (
 )
 from opserve.graph.values import Value
 from opserve_ops.declarations import Declaration, OpError, TensorInfo
-
-_PREFERRED = (TensorProto.INT64, TensorProto.INT32, TensorProto.FLOAT, TensorProto.DOUBLE)
 
 
 def check_counts(
@@ -48,50 +45,9 @@ def check_counts(
 def _show_counts(counts: range, noun: str) -> str:
     if len(counts) == 1:
         return count(counts[0], noun)
-    return (
-        f"at least {count(counts[0], noun)}"
-        if counts[-1] >= UNBOUNDED
-        else f"{counts[0]} to {counts[-1]} {noun}s"
-    )
-
-
-def _group(parameter: Parameter, position: int) -> str:
-    """Inputs and outputs of one group must have one type."""
-    return parameter.type_name if parameter.homogeneous or not parameter.variadic else f"#{position}"
-
-
-def literal_datatype(operator: Operator, inputs: Sequence[Value | None], position: int) -> int:
-    """The datatype that the operator needs for the literal at `position`."""
-    parameter = operator.input_at(position)
-    group = _group(parameter, position)
-    present = [
-        (_group(operator.input_at(index), index), value) for index, value in enumerate(inputs) if value
-    ]
-    typed = [(key, element_type(value.type)) for key, value in present if not value.literal]
-    if decided := next((code for key, code in typed if key == group and code), None):
-        return decided
-    naturals = [value.literal.natural for key, value in present if key == group and value.literal]
-    natural = TensorProto.FLOAT if TensorProto.FLOAT in naturals else naturals[0]
-    allowed = {tensor_code(text) for text in parameter.types} - {0}
-    if operator.name == "Pow" and position == 0:  # its result has the base's type, and 2 ** -1.0 is not whole
-        exponent = next((code for _, code in typed if code in allowed), natural)
-        return exponent if exponent in FLOAT_TYPES or natural in INTEGER_TYPES else natural
-    # An exponent or a scale has a type of its own, but must not be less precise than the data.
-    is_auxiliary = not parameter.variadic and group != operator.output_at(0).type_name
-    if (
-        natural == TensorProto.FLOAT
-        and is_auxiliary
-        and TensorProto.DOUBLE in allowed & {c for _, c in typed}
-    ):
-        return TensorProto.DOUBLE
-    if natural in allowed or not allowed:
-        return natural
-    family = FLOAT_TYPES if natural == TensorProto.FLOAT else INTEGER_TYPES
-    return min(allowed, key=lambda code: (code not in family, code not in _PREFERRED, _rank(code)))
-
-
-def _rank(code: int) -> int:
-    return _PREFERRED.index(code) if code in _PREFERRED else code
+    if counts[-1] >= UNBOUNDED:
+        return f"at least {count(counts[0], noun)}"
+    return f"{counts[0]} to {counts[-1]} {noun}s"
 
 
 def check_types(operator: Operator, inputs: Sequence[Value | None], report: Report) -> None:
@@ -104,7 +60,7 @@ def check_types(operator: Operator, inputs: Sequence[Value | None], report: Repo
             allowed = ", ".join(sorted(map(name_type, parameter.types)))
             takes = f"The input {parameter.name} of {operator.label} takes {allowed}"
             place.error("type_mismatch", f"{takes}, but is given {value}: convert it with Cast.")
-        elif type_string((first := first_of.setdefault(_group(parameter, position), value)).type) != text:
+        elif type_string((first := first_of.setdefault(parameter.group(position), value)).type) != text:
             message = f"{operator.label} needs one type for {first} and {value}: convert one with Cast."
             place.error("type_mismatch", message)
 
@@ -184,13 +140,13 @@ def _without_bodies(node: NodeProto) -> NodeProto:
 def constrained_outputs(operator: Operator, inputs: Sequence[Value | None], number: int) -> list[TypeProto]:
     """The datatypes that follow from the schema's type constraints alone."""
     bound = {
-        _group(operator.input_at(i), i): element_type(value.type) for i, value in enumerate(inputs) if value
+        operator.input_at(i).group(i): element_type(value.type) for i, value in enumerate(inputs) if value
     }
     outputs = []
     for position in range(number):
         parameter = operator.output_at(position)
         only = tensor_code(next(iter(parameter.types))) if len(parameter.types) == 1 else 0
-        code = only or bound.get(_group(parameter, -1))
+        code = only or bound.get(parameter.group(-1))
         outputs.append(helper.make_tensor_type_proto(code, None) if code else TypeProto())
     return outputs
 

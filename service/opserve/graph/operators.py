@@ -34,6 +34,10 @@ class Parameter:
     variadic: bool
     homogeneous: bool
 
+    def group(self, position: int) -> str:
+        """A node's inputs and outputs of one group must have one type."""
+        return self.type_name if self.homogeneous or not self.variadic else f"#{position}"
+
 
 @dataclass(frozen=True)
 class Attribute:

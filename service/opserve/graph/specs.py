@@ -127,7 +127,7 @@ def describe_exactly(model: ModelProto) -> dict[str, Any]:
 
 def _to_json(described: Mapping[str, Any]) -> str:
     """One input, constant, node or output to a line, as a person would write it."""
-    line = functools.partial(json.dumps, default=write_constant, ensure_ascii=False, allow_nan=False)
+    line = functools.partial(json.dumps, default=write_constant, ensure_ascii=False)
     fields = []
     for key, value in described.items():
         if isinstance(value, list):
