@@ -12,3 +12,4 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 add_subdirectory(ops)
+add_subdirectory(service/native)

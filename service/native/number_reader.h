@@ -1,0 +1,159 @@
+// Reads a nested JSON array straight into one element type, with no detour that could round an integer.
+#pragma once
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+namespace opserve {
+
+inline constexpr size_t kMaxRank = 32;
+
+// Throws std::invalid_argument with a phrase that can follow the tensor's name.
+template <typename T>
+class NumberReader {
+ public:
+  std::vector<ptrdiff_t> shape;
+
+  // `out` has room for one element more than `text` has commas.
+  NumberReader(std::string_view text, T* out) : at_(text.data()), end_(at_ + text.size()), out_(out) {}
+
+  void read() {
+    read_value(0);
+    if (peek() != '\0') reject("is not valid JSON");
+  }
+
+ private:
+  const char* at_;
+  const char* const end_;
+  T* out_;
+  bool rank_known_ = false;
+
+  char peek() {
+    while (at_ < end_ && (*at_ == ' ' || *at_ == '\n' || *at_ == '\r' || *at_ == '\t')) ++at_;
+    return at_ < end_ ? *at_ : '\0';
+  }
+
+  bool skip(std::string_view word) {
+    const bool found = std::string_view(at_, end_).starts_with(word);
+    if (found) at_ += word.size();
+    return found;
+  }
+
+  [[noreturn]] void reject(const std::string& why) const {
+    std::string token;
+    for (const char* c = at_; c < end_ && token.size() < 32 && (c == at_ || (*c != ',' && *c != ']')); ++c) {
+      token += *c >= ' ' && *c <= '~' ? *c : '?';
+    }
+    throw std::invalid_argument("holds " + token + ", which " + why);
+  }
+
+  [[noreturn]] static void reject_ragged() {
+    throw std::invalid_argument("is ragged: its lists differ in length or depth, so pad them to one shape");
+  }
+
+  void read_value(size_t depth) {
+    if (peek() == '[') return read_list(depth);
+    if (depth != shape.size()) reject_ragged();
+    rank_known_ = true;
+    const T element = read_element();
+    *out_++ = element;
+  }
+
+  void read_list(size_t depth) {
+    if (depth == shape.size()) {
+      if (rank_known_) reject_ragged();
+      if (depth == kMaxRank) throw std::invalid_argument("has more than 32 dimensions");
+      shape.push_back(-1);
+    }
+    ++at_;
+    ptrdiff_t length = 0;
+    if (peek() != ']') {
+      for (;; ++at_) {
+        read_value(depth + 1);
+        ++length;
+        if (peek() != ',') break;
+      }
+      if (peek() != ']') reject("is not valid JSON here: a comma or a closing bracket is missing");
+    }
+    ++at_;
+    rank_known_ = true;
+    if (shape[depth] >= 0 && shape[depth] != length) reject_ragged();
+    shape[depth] = length;
+  }
+
+  T read_element() {
+    if constexpr (std::is_same_v<T, bool>) {
+      if (skip("true") || skip("1.0") || skip("1")) return true;
+      if (skip("false") || skip("0.0") || skip("0")) return false;
+      reject("is neither true nor false");
+    } else if constexpr (std::is_integral_v<T>) {
+      return read_integer();
+    } else {
+      return starts_number() ? read_float() : read_special();
+    }
+  }
+
+  bool starts_number() const {
+    const char* digit = at_ + (at_ < end_ && *at_ == '-');
+    return digit < end_ && *digit >= '0' && *digit <= '9';
+  }
+
+  // Leaves `at_` on the number, for the message of whoever rejects it.
+  double parse_double(const char*& stop) const {
+    double value = 0;
+    const auto result = std::from_chars(at_, end_, value);
+    stop = result.ptr;
+    if (result.ec != std::errc{}) {
+      const bool too_small = std::find(at_ + 1, stop, '-') != stop;
+      if (!too_small) reject("is out of range");
+    }
+    return value;
+  }
+
+  T read_float() {
+    const char* stop = nullptr;
+    const T value = static_cast<T>(parse_double(stop));
+    if (std::isinf(value)) reject("is out of range");
+    at_ = stop;
+    return value;
+  }
+
+  T read_special() {
+    using limits = std::numeric_limits<T>;
+    if (skip("null") || skip("NaN") || skip("\"NaN\"")) return limits::quiet_NaN();
+    if (skip("Infinity") || skip("\"Infinity\"")) return limits::infinity();
+    if (skip("-Infinity") || skip("\"-Infinity\"")) return -limits::infinity();
+    reject("is not a number");
+  }
+
+  T read_integer() {
+    if (!starts_number()) reject("is not a whole number");
+    T value = 0;
+    auto [stop, error] = std::from_chars(at_, end_, value);
+    if (stop < end_ && *stop == '.') stop = std::find_if(stop + 1, end_, [](char c) { return c != '0'; });
+    const bool goes_on = stop < end_ && ((*stop >= '1' && *stop <= '9') || *stop == 'e' || *stop == 'E');
+    if (error != std::errc{} || goes_on) {
+      const double written = parse_double(stop);
+      if (written != std::trunc(written)) reject("is not a whole number");
+      using limits = std::numeric_limits<T>;
+      if (written <= -0x1p63 || written < static_cast<double>(limits::min()) ||
+          written >= std::ldexp(1.0, limits::digits)) {
+        reject("is out of range");
+      }
+      if (std::abs(written) >= 0x1p53) reject("is too large to be exact as a decimal: write all its digits");
+      value = static_cast<T>(written);
+    }
+    at_ = stop;
+    return value;
+  }
+};
+
+}  // namespace opserve
