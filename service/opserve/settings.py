@@ -1,0 +1,152 @@
+"""The server's settings, which are its flags and OPSERVE_* variables, and the settings of one model."""
+
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from opserve.errors import BadRequest, Problem
+from opserve.machine import usable_cores, usable_memory
+
+DEFAULT_PORT = 8000
+MAX_INSTANCES = 64
+
+
+def _split_on_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+_Several = NoDecode, BeforeValidator(_split_on_commas)
+
+
+class ServerSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="OPSERVE_", env_ignore_empty=True, protected_namespaces=())
+
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(DEFAULT_PORT, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
+    store: str = Field(
+        "opserve-store", description="Where uploads are kept: a folder, or s3://bucket/prefix."
+    )
+    models: Annotated[list[Path], *_Several] = Field(
+        [], description="A read-only folder of models. Repeatable."
+    )
+    model_name: str | None = Field(
+        None, description="The name for a --models folder that is itself one model."
+    )
+    ops: Annotated[list[str], *_Several] = Field(
+        [], description="A Python file, module or shared library of custom ops. Repeatable."
+    )
+    allow_kernels: bool = Field(
+        False, description="Accept models with OpenCL kernels, which are native code."
+    )
+    allowed_hosts: Annotated[list[str], *_Several] = Field(
+        [], description="A host name, such as a proxy's, that requests and web pages may use. Repeatable."
+    )
+    threads: int = Field(
+        default_factory=usable_cores,
+        ge=1,
+        description="Cores for one model; by default, all that are allowed.",
+    )
+    max_loaded: int = Field(
+        default_factory=lambda: min(256, max(4, usable_memory() >> 27)),
+        ge=1,
+        description="Versions that stay loaded; by default one for each 128 MiB of memory, up to 256.",
+    )
+    idle_unload_s: float = Field(
+        300, gt=0, description="Idle time that unloads a version other than the default."
+    )
+    max_body_mb: int = Field(128, ge=1, le=4096, description="The largest inference request, in MiB.")
+    max_upload_mb: int = Field(8192, ge=1, description="The largest upload, in MiB.")
+    max_connections: int = Field(4096, ge=1, description="Open connections; further ones get 503.")
+    client_timeout_s: float = Field(
+        30, gt=0, description="How long a client may stall in a request or reply."
+    )
+    load_timeout_s: float = Field(
+        120, gt=0, description="Time to load or build a model. A trial run gets an eighth of it."
+    )
+    shutdown_delay_s: float = Field(
+        0,
+        ge=0,
+        description="How long to go on accepting requests after SIGTERM, for a load balancer to notice.",
+    )
+    replica: str = Field(default_factory=socket.gethostname, description="This server's name in statistics.")
+    log_format: Literal["text", "json"] = Field("text", description="How log lines are written.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="debug logs every request; info, those that fail or change something."
+    )
+    sample_timings: bool = Field(True, description="Profile a sample of runs, op by op.")
+    direct_inference: bool = Field(
+        True, description="Answer inference on the connection, without an ASGI task."
+    )
+
+    # No flags for these: a command line is visible to every user of the machine.
+    admin_token: SecretStr | None = None
+    api_token: SecretStr | None = None
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _ignore_service_link(cls, port: Any) -> Any:
+        """Kubernetes sets OPSERVE_PORT=tcp://... wherever there is a Service named opserve."""
+        return DEFAULT_PORT if isinstance(port, str) and "://" in port else port
+
+    @field_validator("admin_token", "api_token", mode="before")
+    @classmethod
+    def _strip(cls, token: Any) -> Any:
+        """A secret made with `echo` ends in a newline, which no header can carry."""
+        return (token.strip() or None) if isinstance(token, str) else token
+
+
+class ModelSettings(BaseModel):
+    """They belong to a model's name. null means that the server chooses."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    default_version: int | None = Field(None, ge=0, description="What a request without a version gets.")
+    batching: Literal["auto", "on", "off"] = "auto"
+    max_batch_rows: int | None = Field(None, ge=1, le=2**31, description="Rows in one run.")
+    max_delay_ms: int | float = Field(0, ge=0, le=60_000, description="How long a batch may wait to fill.")
+    padding_mask: str | Literal[False] | None = Field(None, description="The input that allows padding.")
+    max_queue: int = Field(1024, ge=1, le=2**31, description="Requests that may wait.")
+    timeout_ms: int = Field(60_000, ge=1, le=2**31, description="The deadline for queue and run together.")
+    instances: int | None = Field(None, ge=1, le=MAX_INSTANCES, description="Runs at once.")
+    threads: int | None = Field(None, ge=1, le=1024, description="Threads for each run.")
+    memory_mb: int | None = Field(None, ge=1, le=2**31, description="The worker's memory limit, in MiB.")
+    providers: list[str] = Field(
+        ["CPUExecutionProvider"], min_length=1, description="In order of preference."
+    )
+    labels: dict[str, list[str]] | None = Field(None, description="Class names by output.")
+    example: dict[str, Any] | None = Field(
+        None, description="A valid /infer body, for trial runs and probes."
+    )
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            faults = {str(fault["loc"][0]): fault["msg"] for fault in reversed(error.errors())}
+        known = ", ".join(cls.model_fields)
+        messages = [
+            f"Setting {key!r} is not valid: {fault}."
+            if key in cls.model_fields
+            else f"Setting {key[:80]!r} is unknown; the settings are {known}."
+            for key, fault in reversed(faults.items())
+        ]
+        problems = [Problem("error", "invalid_setting", message) for message in messages]
+        raise BadRequest(messages[0], code="invalid_settings", problems=problems)
+
+    def same_worker(self, other: Self) -> bool:
+        """Whether a worker that was started with `other` serves these settings too."""
+        keys = ("batching", "padding_mask", "instances", "threads", "memory_mb", "providers", "example")
+        return all(getattr(self, key) == getattr(other, key) for key in keys)

@@ -1,0 +1,39 @@
+"""A worker's control socket: pickles, each after its length."""
+
+import asyncio
+import pickle
+import socket
+import struct
+import threading
+from typing import Any
+
+_LENGTH = struct.Struct("<Q")
+
+
+def frame(message: Any) -> bytes:
+    payload = pickle.dumps(message)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+async def read_message(reader: asyncio.StreamReader) -> Any:
+    """The server's end. Raises EOFError when the worker is gone."""
+    (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+    return pickle.loads(await reader.readexactly(length))
+
+
+class Channel:
+    """The worker's end: any thread may send, and one receives."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._reader = connection.makefile("rb")
+        self._sending = threading.Lock()
+
+    def send(self, message: Any) -> None:
+        framed = frame(message)
+        with self._sending:
+            self._connection.sendall(framed)
+
+    def receive(self) -> Any:
+        self._reader.read(_LENGTH.size)
+        return pickle.load(self._reader)

@@ -1,0 +1,42 @@
+"""Whether a request's outputs from a merged run are its solo outputs, up to rounding."""
+
+from typing import Any
+
+import numpy as np
+
+from opserve.values import Array, Values
+
+# Of the row's largest value. In proportion to their precision, the 16-bit types would be allowed to differ
+# by nearly all of it, so they are held to a few of their own steps.
+_TOLERANCES = {"float64": 2e-13, "float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
+# A row whose values are all near zero is usually the difference of larger ones, and has their rounding.
+_SMALLEST_SCALE = 1e-3
+
+
+def differing_output(solo: Values, merged: Values) -> str | None:
+    return next((name for name, value in solo.items() if not _agree(value, merged[name])), None)
+
+
+def _agree(solo: Any, merged: Any) -> bool:
+    if type(solo) is not type(merged):
+        return False
+    if isinstance(solo, list):
+        return len(solo) == len(merged) and all(map(_agree, solo, merged))
+    if isinstance(solo, dict):
+        scores = (np.array([list(row.values())], np.float32) for row in (solo, merged))
+        return solo == merged or (list(solo) == list(merged) and _close(*scores))
+    if solo is None:
+        return True
+    if solo.shape != merged.shape:
+        return False
+    return bool(np.array_equal(solo, merged)) or (solo.dtype.name in _TOLERANCES and _close(solo, merged))
+
+
+def _close(solo: Array, merged: Array) -> bool:
+    tolerance = _TOLERANCES[solo.dtype.name]
+    rows = len(solo) if solo.ndim else 1
+    solo, merged = (array.astype(np.float64).reshape(rows, -1) for array in (solo, merged))
+    scales = np.abs(np.where(np.isfinite(solo), solo, 0)).max(axis=1, keepdims=True, initial=_SMALLEST_SCALE)
+    with np.errstate(invalid="ignore"):
+        near = np.abs(solo - merged) <= tolerance * scales
+    return bool((near | (solo == merged) | (np.isnan(solo) & np.isnan(merged))).all())

@@ -1,0 +1,127 @@
+"""A worker's life: take one job, do it within a memory limit, and report."""
+
+import contextlib
+import logging
+import os
+import re
+import resource
+import socket
+from pathlib import Path
+from typing import Any
+
+import onnx
+import orjson
+
+from opserve.errors import InvalidModel, OpserveError, Problem, Unavailable, invalid_model
+from opserve.graph.catalogue import describe_ops
+from opserve.graph.spec_format import MAX_BYTES as MAX_SPEC_BYTES
+from opserve.graph.specs import build_spec, export_spec
+from opserve.worker.channel import Channel
+from opserve.worker.examination import check_kernels
+from opserve.worker.lanes import serve
+from opserve.worker.loading import load
+from opserve.worker.mailbox import Mailbox
+from opserve.worker.messages import (
+    Assignment,
+    BuildSpec,
+    CopyModel,
+    Done,
+    ExportSpec,
+    FindModel,
+    Job,
+    ListOps,
+    LoadModel,
+)
+from opserve.worker.model_files import load_whole, snapshot
+
+MAX_INLINED_BYTES = 1 << 30
+
+log = logging.getLogger(__name__)
+
+
+def warm_up() -> None:
+    """Done once before forking, so that no worker pays for it in time or private memory."""
+    onnx.defs.has("Add")
+
+
+def work(descriptors: list[int]) -> None:
+    control, *lanes = descriptors
+    channel = Channel(socket.socket(fileno=control))
+    assignment: Assignment = channel.receive()
+    channel.send(os.getpid())
+    _limit_memory(assignment.memory_bytes)
+    job = assignment.job
+    try:
+        if not isinstance(job, LoadModel):
+            channel.send(Done(_do(job, channel)))
+            return
+        model = load(job, assignment.scratch, channel)
+    except Exception as error:
+        channel.send(_explain(error, assignment))
+        return
+    mailboxes = [
+        Mailbox(socket.socket(fileno=bell), memory, in_worker=True)
+        for bell, memory in zip(lanes[::2], lanes[1::2], strict=True)
+    ]
+    channel.send(Done(model.report))
+    serve(model, mailboxes[: model.report.plan.instances], channel)
+
+
+def _do(job: Job, channel: Channel) -> Any:
+    match job:
+        case CopyModel(source, folder):
+            snapshot(source, folder)
+        case BuildSpec():
+            _build(job, channel)
+        case ExportSpec(model, output):
+            output.write_bytes(export_spec(load_whole(model, MAX_SPEC_BYTES)))
+        case ListOps():
+            return orjson.dumps(describe_ops())
+    return None
+
+
+def _build(job: BuildSpec, channel: Channel) -> None:
+    def resolve(name: str, version: int | None) -> onnx.ModelProto:
+        channel.send(FindModel(name, version))
+        if isinstance(found := channel.receive(), OpserveError):
+            raise found
+        return load_whole(found, MAX_INLINED_BYTES)
+
+    model = build_spec(job.spec.read_bytes(), resolve, portable=job.portable)
+    check_kernels(model, job.allow_kernels)
+    job.output.write_bytes(model.SerializeToString())
+
+
+def _limit_memory(allowance: int) -> None:
+    """The runtime's own limit misses weights, constant folding and strings."""
+    found = re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())
+    limit = allowance + (int(found[1]) << 10 if found else 0)
+    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    resource.setrlimit(
+        resource.RLIMIT_DATA, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard)
+    )
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(
+        OSError
+    ):  # if the machine runs out all the same, a worker goes and not the server
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _explain(error: Exception, assignment: Assignment) -> OpserveError:
+    if isinstance(error, OpserveError):
+        return error
+    if isinstance(error, MemoryError):
+        message = (
+            f"The model needs more than the {assignment.memory_bytes >> 20} MiB that its worker may use; "
+            "raise the memory_mb setting."
+        )
+        return invalid_model([Problem("error", "out_of_memory", message)])
+    if isinstance(error, OSError) and error.strerror:
+        return Unavailable(
+            f"A file could not be read or written ({error.strerror}); check the server's disk."
+        )
+    log.error("A worker could not do its job.", exc_info=error)
+    message = (
+        f"The model could not be read ({type(error).__name__}); export it again, or see the server's log."
+    )
+    return InvalidModel(message, problems=[Problem("error", "unreadable_model", message)])

@@ -1,0 +1,155 @@
+"""A serving worker: one thread for each run at once, and the main thread to hear the server."""
+
+import logging
+import os
+import threading
+import time
+from dataclasses import replace
+from typing import Any
+
+import onnxruntime
+
+from opserve.errors import BadRequest, OpserveError
+from opserve.values import Values
+from opserve.worker.channel import Channel
+from opserve.worker.comparison import differing_output
+from opserve.worker.loading import LoadedModel
+from opserve.worker.mailbox import Mailbox
+from opserve.worker.merging import Place, Verdict, cut_inputs, cut_outputs, misshapen_output
+from opserve.worker.messages import RestartSampling, StopRun
+from opserve.worker.probes import FirstRequests
+from opserve.worker.profiler import Capture, ProfileAbandoned
+from opserve.worker.runtime_errors import explain_run_failure
+
+_RECHECK_SHARE = 0.005  # of a lane's time
+_SHRINK_SECONDS = 5  # between runs that give the arena's unused memory back
+
+log = logging.getLogger(__name__)
+
+
+def serve(model: LoadedModel, mailboxes: list[Mailbox], channel: Channel) -> None:
+    first_requests = FirstRequests(model.session, model.report.plan.verdict)
+    lanes = [_Lane(model, mailbox, channel, first_requests) for mailbox in mailboxes]
+    for lane in lanes:
+        threading.Thread(target=lane.serve, daemon=True).start()
+    while True:
+        match channel.receive():
+            case StopRun(index, number):
+                lanes[index].stop(number)
+            case RestartSampling():
+                model.profiler.restart()
+            case Verdict() as verdict:
+                for lane in lanes:
+                    lane.verdict = verdict
+
+
+class _Lane:
+    """An order is (number, outputs, profile wanted, a member's Place or None) with the inputs.
+
+    Its answer is (failure, seconds, profile) with the outputs. A failure is an error, a Verdict that
+    withdraws merging, or True for a run that was stopped.
+    """
+
+    def __init__(self, model: LoadedModel, mailbox: Mailbox, channel: Channel, first: FirstRequests) -> None:
+        self.verdict = model.report.plan.verdict
+        self._model = model
+        self._mailbox = mailbox
+        self._channel = channel
+        self._first_requests = first
+        self._number = 0
+        self._stopped = -1
+        self._options = onnxruntime.RunOptions()
+        self._recheck_at = 0.0
+        self._shrink_at = 0.0
+
+    def stop(self, number: int) -> None:
+        """The order may still be on its way, or be done already."""
+        self._stopped = number
+        options = self._options
+        if options.logid == str(number):
+            options.terminate = True
+
+    def serve(self) -> None:
+        try:
+            while True:
+                self._answer(*self._mailbox.receive())
+        except (EOFError, ConnectionError):
+            pass
+        except BaseException:
+            log.exception("A worker failed.")
+        os._exit(1)
+
+    def _answer(self, order: tuple[int, tuple[str, ...], bool, Any], inputs: Values) -> None:
+        self._number, names, wants_profile, member = order
+        started = time.monotonic()
+        try:
+            outputs, capture = self._run(inputs, names, wants_profile, started)
+            seconds = time.monotonic() - started
+            if member and started >= self._recheck_at and (verdict := self._recheck(inputs, outputs, member)):
+                return self._mailbox.send((verdict, seconds, None), {})
+            to_decide = self.verdict.pending and self._first_requests.keep(inputs)
+            self._mailbox.send(
+                (None, seconds, capture.profile if capture and wants_profile else None), outputs
+            )
+        except Exception as error:
+            failure = self._stopped == self._number or _explain(error)
+            self._shrink_at = 0
+            return self._mailbox.send((failure, time.monotonic() - started, None), {})
+        if capture and not wants_profile and capture.profile:
+            self._channel.send(capture.profile)
+        if to_decide:
+            self._channel.send(self._first_requests.decide(to_decide))
+        return None
+
+    def _run(
+        self, inputs: Values, names: tuple[str, ...], profile: bool, now: float
+    ) -> tuple[Values, Capture | None]:
+        session, profiler = self._model.session, self._model.profiler
+        if profiler.due(now) or profile:
+            try:
+                with profiler.capture(options := self._fresh_options(now)) as capture:
+                    return session.run(inputs, names, options), capture
+            except ProfileAbandoned:
+                pass
+        return session.run(inputs, names, self._fresh_options(now)), None
+
+    def _fresh_options(self, now: float) -> onnxruntime.RunOptions:
+        """Neither `terminate` nor profiling can be taken back, so no two runs share options."""
+        options = onnxruntime.RunOptions()
+        options.logid = str(self._number)
+        if now >= self._shrink_at and self._model.has_arena:
+            self._shrink_at = now + _SHRINK_SECONDS
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self._options = options
+        if self._stopped == self._number:
+            options.terminate = True
+        return options
+
+    def _recheck(self, inputs: Values, outputs: Values, member: tuple[int, int, int]) -> Verdict | None:
+        """Runs one member of a live batch alone, before anybody is answered."""
+        verdict, place, started = self.verdict, Place(*member), time.monotonic()
+        if not (self._model.rechecks and verdict.enabled) or (place.length and not verdict.padding):
+            return None
+        rows = len(inputs[next(iter(verdict.batched_inputs))])
+        length = inputs[verdict.padding.mask].shape[1] if place.length and verdict.padding else 0
+        if misshapen_output(verdict, outputs, rows, length):
+            return None  # the server finds that in every batch
+        solo = self._model.session.run(
+            cut_inputs(verdict, inputs, *place), tuple(outputs), self._fresh_options(0)
+        )
+        name = differing_output(solo, cut_outputs(verdict, outputs, *place))
+        self._recheck_at = started + (time.monotonic() - started) / _RECHECK_SHARE
+        if name is None:
+            return None
+        self._recheck_at = 0
+        if place.length < length:
+            return replace(verdict, padding=None)
+        reason = f"Output {name!r} of a live request differed between a merged run and a solo one."
+        return replace(verdict, enabled=False, reason=reason)
+
+
+def _explain(error: Exception) -> OpserveError:
+    if isinstance(error, OpserveError):
+        return error
+    problem = explain_run_failure(error)
+    return BadRequest(problem.message, code=problem.code, problems=[problem])

@@ -1,0 +1,134 @@
+"""Stacking requests into one batch and cutting its outputs apart, the same way for probes and for traffic."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opserve.values import Array, Values
+
+_MAX_SHARED_BYTES = 1 << 20  # larger unbatched inputs cost more to compare than merging saves
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The inputs and outputs whose second axis has the mask's length."""
+
+    mask: str
+    inputs: frozenset[str]
+    outputs: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    enabled: bool
+    reason: str
+    node: str | None = None
+    batched_inputs: frozenset[str] = frozenset()
+    shared_outputs: frozenset[str] = frozenset()
+    padding: Padding | None = None
+    pending: bool = False  # real requests will decide
+
+    def to_json(self) -> dict[str, Any]:
+        mask = self.padding and self.padding.mask
+        return {"enabled": self.enabled, "reason": self.reason, "node": self.node, "padding_mask": mask}
+
+
+class Place(NamedTuple):
+    """Where a request lies in a batch. `length` is 0 for one that is not padded."""
+
+    start: int
+    stop: int
+    length: int
+
+
+def merge_key(verdict: Verdict, inputs: Values) -> tuple[Hashable, int, int]:
+    """What requests must share to be merged, and this one's rows and paddable length. No rows: it runs alone."""
+    batched, padding = verdict.batched_inputs, verdict.padding
+    length = _paddable_length(padding, inputs) if padding else 0
+    key: list[Hashable] = [_length_class(length)] if length else []
+    rows = found = 0
+    for name in sorted(inputs) if len(inputs) > 1 else inputs:
+        value = inputs[name]
+        if type(value) is not np.ndarray:
+            return None, 0, 0
+        shape = value.shape
+        if name in batched:
+            if not shape or (found and shape[0] != rows):
+                return None, 0, 0
+            rows, found = shape[0], found + 1
+            key.append(shape[2:] if length and padding and name in padding.inputs else shape[1:])
+        elif value.nbytes > _MAX_SHARED_BYTES:
+            return None, 0, 0
+        else:
+            key.append((name, shape, tuple(value.flat) if value.dtype.hasobject else value.tobytes()))
+    return (tuple(key), rows, length) if rows and found == len(batched) else (None, 0, 0)
+
+
+def merge(verdict: Verdict, members: Sequence[Values], length: int) -> Values:
+    merged = dict(members[0])
+    padded = verdict.padding.inputs if length and verdict.padding else ()
+    for name in verdict.batched_inputs:
+        arrays = [member[name] for member in members]
+        merged[name] = _stack_padded(arrays, length) if name in padded else np.concatenate(arrays)
+    return merged
+
+
+def cut_inputs(verdict: Verdict, inputs: Values, start: int, stop: int, length: int) -> Values:
+    own = {name: inputs[name][start:stop] for name in verdict.batched_inputs}
+    if length and verdict.padding:
+        own |= {name: own[name][:, :length] for name in verdict.padding.inputs}
+    return inputs | own
+
+
+def cut_outputs(verdict: Verdict, outputs: Values, start: int, stop: int, length: int) -> Values:
+    shared = verdict.shared_outputs
+    own = {name: value if name in shared else value[start:stop] for name, value in outputs.items()}
+    if length and verdict.padding:
+        own |= {name: own[name][:, :length] for name in verdict.padding.outputs if name in own}
+    return own
+
+
+def misshapen_output(verdict: Verdict, outputs: Values, rows: int, length: int) -> str | None:
+    """An output that cannot be cut apart, because it does not have the batch's rows or length."""
+    padded = verdict.padding.outputs if length and verdict.padding else ()
+    for name, value in outputs.items():
+        shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
+        expected = (rows, length) if name in padded else (rows,)
+        if shape[: len(expected)] != expected and name not in verdict.shared_outputs:
+            return name
+    return None
+
+
+def _paddable_length(padding: Padding, inputs: Values) -> int:
+    mask = inputs.get(padding.mask)
+    if mask is None or mask.ndim != 2 or not mask.size:
+        return 0
+    if any(name not in inputs or inputs[name].shape[:2] != mask.shape for name in padding.inputs):
+        return 0
+    # A row with nothing to attend to attends to everything, padding included; and the probes tried
+    # only masks of ones followed by zeros.
+    if not (mask == 1).all() and not _ones_then_zeros(mask):
+        return 0
+    return int(mask.shape[1])
+
+
+def _ones_then_zeros(mask: Array) -> bool:
+    counts = (mask == 1).sum(axis=1, keepdims=True)
+    return bool(counts.all() and (mask == (np.arange(mask.shape[1]) < counts)).all())
+
+
+def _length_class(length: int) -> int:
+    """Rounded up so that padding adds at most an eighth, or 3 positions."""
+    step = max(4, 1 << max(0, length.bit_length() - 4))
+    return -(-length // step) * step
+
+
+def _stack_padded(arrays: list[Array], length: int) -> Array:
+    stacked = np.zeros((sum(map(len, arrays)), length, *arrays[0].shape[2:]), arrays[0].dtype)
+    start = 0
+    for array in arrays:
+        stacked[start : start + len(array), : array.shape[1]] = array
+        start += len(array)
+    return stacked
