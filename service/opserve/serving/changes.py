@@ -1,0 +1,199 @@
+"""What an administrator does to models. Each change is tried in a worker before the store hears of it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opserve.errors import BadRequest, Conflict, InvalidModel, NotFound, OpserveError, Problem
+from opserve.serving.model import Model, Prepared
+from opserve.serving.registry import Registry
+from opserve.serving.version import Version
+from opserve.serving.workshop import MODEL_FILE, Loaded
+from opserve.settings import ModelSettings
+from opserve.signature import Signature
+from opserve.store.names import check_model_name
+from opserve.worker.messages import Report
+
+
+class Published(NamedTuple):
+    model: Model
+    number: int
+    created: bool
+    report: Report
+
+
+class Changes:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._workshop = registry.workshop
+        self._slots = asyncio.Semaphore(max(4, registry.settings.threads))
+
+    def check_name(self, name: str) -> None:
+        """Whether an upload may have it."""
+        check_model_name(name)
+        for taken in self._registry.folder_names():
+            if taken.lower() == name.lower():
+                raise Conflict(
+                    f"The name {taken!r} belongs to a model folder; change its files, or use another name."
+                )
+
+    async def validate(self, path: Path, settings: ModelSettings) -> dict[str, Any]:
+        try:
+            async with self._slots:
+                loaded = await self._workshop.load(path, settings)
+        except InvalidModel as error:
+            return refusal_report(error)
+        loaded.worker.discard()
+        return {"valid": True, **loaded.report.to_json()}
+
+    async def build(self, spec: Path, folder: Path, *, portable: bool = False) -> Path:
+        async with self._slots:
+            return await self._workshop.build(spec, folder, self._registry.files_of, portable=portable)
+
+    async def export(self, version: Version, output: Path) -> None:
+        async with self._slots:
+            await self._workshop.export(await version.files(), output)
+
+    async def settings_for(self, name: str) -> ModelSettings:
+        """Those that a new version of this name would run under."""
+        with contextlib.suppress(NotFound):
+            return (await self._registry.model(name)).settings
+        return ModelSettings()
+
+    async def publish(self, name: str, folder: Path, *, activate: bool) -> Published:
+        """Stores and serves the model in `folder`. The worker that validates it is the one that then serves."""
+        registry, settings = self._registry, await self.settings_for(name)
+        async with self._slots:
+            loaded = await self._workshop.load(folder / MODEL_FILE, settings)
+        with _discarded_unless_adopted(loaded):
+            async with registry.lock(name):
+                self.check_name(name)
+                report = loaded.report
+                record, number, created = await asyncio.to_thread(
+                    registry.store.add_version,
+                    name,
+                    folder,
+                    report.files,
+                    report.to_json(),
+                    activate=activate,
+                )
+                registry.note(record)
+                if model := registry.models.get(name):
+                    model.unloaded = False
+                serving = registry.running(name, number)
+                await registry.sync(name, None if serving else Prepared(number, loaded))
+        return Published(await registry.model(name), number, created, report)
+
+    async def change_settings(self, name: str, changes: Mapping[str, Any]) -> Model:
+        registry = self._registry
+        ModelSettings.parse(
+            {k: v for k, v in changes.items() if v is not None or k not in ModelSettings.model_fields}
+        )
+        async with self._current(name) as model:
+            record, folder = registry.record(name), registry.folder_model(name)
+            stored = {**(record.settings if record else {}), **changes}
+            given = {k: v for k, v in stored.items() if v is not None and k in ModelSettings.model_fields}
+            settings = ModelSettings.parse({**(folder.settings if folder else {}), **given})
+            number = changes.get("default_version")
+            version = model.default if number is None else model.find(number)
+            loaded = await self._try_settings(version, settings, changes) if version else None
+            with _discarded_unless_adopted(loaded):
+                registry.note(await asyncio.to_thread(registry.store.change_settings, name, changes))
+                await registry.sync(name, Prepared(version.number, loaded) if version and loaded else None)
+        return model
+
+    async def delete(self, name: str, number: int | None) -> Model | None:
+        async with self._current(name) as model:
+            if model.in_folder:
+                raise Conflict(f"Model {name!r} belongs to a model folder; remove its files there.")
+            if number is not None:
+                model.find(number)
+            self._registry.note(await asyncio.to_thread(self._registry.store.delete, name, number))
+            await self._registry.sync(name, eager=False)
+        return self._registry.models.get(name)
+
+    async def load(self, name: str) -> None:
+        """Looks at the model's files again, and returns once it serves them."""
+        registry = self._registry
+        registry.follow([other for other in await registry.scan_folders(settle=False) if other != name])
+        async with registry.lock(name):
+            if model := registry.models.get(name):
+                model.unloaded = False
+            await registry.sync(name)
+        model = await registry.model(name)
+        if model.error:
+            raise InvalidModel(model.error)
+        await registry.acquire(name, None)
+
+    async def unload(self, name: str) -> None:
+        model = await self._registry.model(name)
+        async with self._registry.lock(name):
+            model.unloaded = True
+            for version in model.versions.values():
+                version.stop()
+
+    @contextlib.asynccontextmanager
+    async def _current(self, name: str) -> AsyncIterator[Model]:
+        """The model as the store has it now, and the right to change it."""
+        async with self._registry.lock(name):
+            await self._registry.refresh(name)
+            if name not in self._registry.models:
+                raise NotFound(
+                    f"There is no model {name[:200]!r}; GET /models lists them.", code="unknown_model"
+                )
+            yield self._registry.models[name]
+
+    async def _try_settings(
+        self, version: Version, settings: ModelSettings, changes: Mapping[str, Any]
+    ) -> Loaded | None:
+        """A new worker, if the settings need one. Raises if they do not suit the model."""
+        runner = version.runner
+        needs_worker = not settings.same_worker(runner.worker_settings if runner else version.settings)
+        if not needs_worker and (runner or "default_version" not in changes):
+            if version.info:
+                _check_against(version.signature, (), changes)
+            return None
+        async with self._slots:
+            loaded = await version.launch(settings)
+        try:
+            _check_against(loaded.report.signature, loaded.report.problems, changes)
+        except OpserveError:
+            loaded.worker.discard()
+            raise
+        return loaded
+
+
+@contextlib.contextmanager
+def _discarded_unless_adopted(loaded: Loaded | None) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if loaded and not loaded.adopted:
+            loaded.worker.discard()
+
+
+def refusal_report(error: InvalidModel) -> dict[str, Any]:
+    problems = error.problems or [Problem("error", error.code, error.message)]
+    batching = {"enabled": False, "reason": "The model is not valid."}
+    return {
+        "valid": False,
+        "problems": [p.to_json() for p in problems],
+        **Signature().to_json(),
+        "batching": batching,
+    }
+
+
+def _check_against(signature: Signature, problems: tuple[Problem, ...], changes: Mapping[str, Any]) -> None:
+    def check(setting: str, given: list[str], side: str, known: list[str]) -> None:
+        if unknown := [name for name in given if name not in known]:
+            message = f"Setting {setting!r} names {unknown[0][:200]!r}, but the model's {side} are {known}."
+            raise BadRequest(message, code="invalid_settings")
+
+    mask = changes.get("padding_mask")
+    check("padding_mask", [mask] if mask else [], "inputs", [port.name for port in signature.inputs])
+    check("labels", list(changes.get("labels") or ()), "outputs", [port.name for port in signature.outputs])
+    for problem in problems:
+        if problem.code == "example_failed" and changes.get("example"):
+            raise BadRequest(problem.message, code="invalid_settings")
