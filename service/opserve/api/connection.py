@@ -1,0 +1,130 @@
+"""Answers inference straight from the connection's callbacks, with no task, and leaves the rest to uvicorn.
+
+A request takes this way when nothing else is under way on its connection and its headers pass every check.
+Any other goes to the ASGI application, which has the same checks and the same data plane.
+"""
+
+from typing import Any, ClassVar
+from urllib.parse import unquote
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE
+
+from opserve.api.inference import Head, HttpCall, Inference
+from opserve.api.patience import MAX_HEAD_BYTES, PatientProtocol, head_too_large
+from opserve.errors import OpserveError
+
+_NEEDS_UVICORN = {b"expect", b"transfer-encoding", b"upgrade"}
+_JOINED_BYTES = 16 << 10  # a shorter body is cheaper to copy than to write by itself
+
+
+class _DirectCycle:
+    """What uvicorn asks of the request in progress, for pipelining and shutdown."""
+
+    response_started = False
+    waiting_for_100_continue = False
+
+    def __init__(self) -> None:
+        self.response_complete = True
+        self.keep_alive = True
+        self.disconnected = False
+        self.message_event = self
+
+    def set(self) -> None:
+        """As `message_event`: no task is waiting."""
+
+
+class Connection(PatientProtocol):
+    inference: ClassVar[Inference | None]  # None sends everything through ASGI
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._direct: Any = _DirectCycle()
+        self._fields: list[tuple[bytes, bytes]] = []
+        self._admitted: tuple[bytes, list[tuple[bytes, bytes]], Head | None] = b"", [], None
+        self._incoming: HttpCall | None = None  # whose body is arriving
+        self._call: HttpCall | None = None  # that is not yet answered
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        call, self._call, self._incoming = self._call, None, None
+        if call:
+            call.cancel()
+        super().connection_lost(exc)
+
+    def on_message_begin(self) -> None:
+        self.receiving = self.in_head = True
+        self.url = b""
+        self._fields = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._fields.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        self.head_complete()
+        parser, cycle = self.parser, self.cycle
+        url, fields, head = self._admitted
+        if url != self.url or fields != self._fields:  # a client mostly repeats its last request's
+            if len(self.url) + sum(len(name) + len(value) for name, value in self._fields) > MAX_HEAD_BYTES:
+                self.refuse(head_too_large())
+                raise head_too_large()  # stops the parser
+            head = self._admit()
+            self._admitted = self.url, self._fields, head
+        if (
+            head
+            and (cycle is None or cycle.response_complete)
+            and not (self.flow.write_paused or self.server_state.lame_duck)
+            and parser.get_method() == b"POST"
+            and parser.should_keep_alive()
+            and parser.get_http_version() == "1.1"
+        ):
+            self.cycle = self._direct
+            self._direct.response_complete = False
+            self._incoming = self._call = HttpCall(self.limits.plane, head, self._respond)
+        else:
+            self._hand_to_uvicorn()
+
+    def on_body(self, body: bytes) -> None:
+        if self._incoming:
+            self._incoming.feed(body)
+        else:
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self.receiving = False
+        if call := self._incoming:
+            self._incoming = None
+            call.start()
+        else:
+            super().on_message_complete()
+
+    def _admit(self) -> Head | None:
+        headers = {name.lower(): value.rstrip(b" \t") for name, value in self._fields}
+        if self.inference is None or not _NEEDS_UVICORN.isdisjoint(headers) or not self.url.isascii():
+            return None
+        path, _, query = self.url.partition(b"?")
+        try:
+            return self.inference.admit(unquote(path), query, headers)
+        except OpserveError:
+            return None
+
+    def _hand_to_uvicorn(self) -> None:
+        url, fields, self._fields = self.url, self._fields, []
+        super().on_message_begin()
+        self.url = url
+        for name, value in fields:
+            super().on_header(name, value)
+        super().on_headers_complete()
+
+    def _respond(self, status: int, lines: bytes, body: bytes) -> None:
+        cycle, transport = self._direct, self.transport
+        self._call, cycle.response_complete = None, True
+        if transport.is_closing():
+            return
+        ending = b"\r\n" if cycle.keep_alive else b"connection: close\r\n\r\n"
+        if len(body) < _JOINED_BYTES:
+            transport.write(b"".join((STATUS_LINE[status], lines, ending, body)))
+        else:
+            transport.writelines((STATUS_LINE[status], lines, ending, body))
+        if not cycle.keep_alive:
+            transport.close()
+        elif self.pipeline:
+            self.on_response_complete()

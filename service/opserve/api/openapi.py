@@ -1,0 +1,98 @@
+"""What the OpenAPI document needs beyond FastAPI's routes: inference, the error body and the tokens."""
+
+from typing import Any
+
+_STRING, _OBJECT = {"type": "string"}, {"type": "object"}
+_NAMES = {"type": "array", "items": _STRING}
+
+
+def _object(required: list[str], **properties: Any) -> dict[str, Any]:
+    return {"type": "object", "required": required, "properties": properties}
+
+
+def _json(description: str, schema: dict[str, Any]) -> dict[str, Any]:
+    return {"description": description, "content": {"application/json": {"schema": schema}}}
+
+
+def _parameter(place: str, name: str, schema: dict[str, Any], description: str) -> dict[str, Any]:
+    return {
+        "name": name,
+        "in": place,
+        "required": place == "path",
+        "schema": schema,
+        "description": description,
+    }
+
+
+_PROBLEM = _object(
+    ["severity", "code", "message"],
+    severity={"enum": ["error", "warning"]},
+    **dict.fromkeys(("code", "message", "node", "op", "path"), _STRING),
+)
+_ERROR = _object(
+    ["error", "code", "problems"], error=_STRING, code=_STRING, problems={"type": "array", "items": _PROBLEM}
+)
+_TENSOR = _object(
+    ["name", "datatype", "shape"],
+    name=_STRING,
+    datatype=_STRING,
+    shape={"type": "array", "items": {"type": "integer", "minimum": 0}},
+    data={"type": "array", "items": {}},
+    parameters=_OBJECT,
+)
+_TENSORS = {"type": "array", "items": _TENSOR}
+_WANTED = {"type": "array", "items": _object(["name"], name=_STRING, parameters=_OBJECT)}
+_ROWS = [[1, 2, 3]]
+_INFERENCE = {
+    "/models/{name}/infer": (
+        "Infer, with nested lists by name",
+        _object(["inputs"], inputs=_OBJECT, outputs=_NAMES)
+        | {"examples": [{"inputs": {"a": _ROWS, "b": _ROWS}}]},
+        _object(["model", "version", "outputs"], model=_STRING, version={"type": "integer"}, outputs=_OBJECT),
+    ),
+    "/v2/models/{name}/infer": (
+        "Infer, in the Open Inference Protocol (JSON, or JSON and binary tensors)",
+        _object(["inputs"], id=_STRING, parameters=_OBJECT, inputs=_TENSORS, outputs=_WANTED),
+        _object(
+            ["model_name", "outputs"], model_name=_STRING, model_version=_STRING, id=_STRING, outputs=_TENSORS
+        ),
+    ),
+    "/v1/models/{name}:predict": (
+        "Infer, in KServe's v1 format",
+        _object(["instances"], instances={"type": "array", "items": {}}),
+        _object(["predictions"], predictions={}),
+    ),
+}
+_PARAMETERS = [
+    _parameter("path", "name", _STRING, "The model."),
+    _parameter("query", "timings", {"type": "boolean"}, "Adds this run's time, node by node."),
+    _parameter("query", "timeout_ms", {"type": "number", "exclusiveMinimum": 0}, "Shortens the deadline."),
+]
+_VERSION = _parameter("path", "version", {"type": "integer", "minimum": 0}, "The version.")
+
+
+def complete(document: dict[str, Any]) -> dict[str, Any]:
+    inference = {}
+    for path, (summary, request, reply) in _INFERENCE.items():
+        operation = {"tags": ["Inference"], "summary": summary, "requestBody": _json("The inputs.", request)}
+        for twin, parameters in (
+            (path, []),
+            (path.replace("{name}", "{name}/versions/{version}"), [_VERSION]),
+        ):
+            responses = {"200": _json("The outputs.", reply)}
+            inference[twin] = {
+                "post": operation | {"parameters": _PARAMETERS + parameters, "responses": responses}
+            }
+    document["paths"] = inference | document["paths"]
+    for operations in document["paths"].values():
+        for described in operations.values():
+            described["responses"].pop("422", None)  # FastAPI's own form, which is never sent
+            described["responses"]["default"] = _json("An error.", {"$ref": "#/components/schemas/Error"})
+    bearer = {
+        "type": "http",
+        "scheme": "bearer",
+        "description": "OPSERVE_API_TOKEN or OPSERVE_ADMIN_TOKEN, if set.",
+    }
+    document["components"] = {"schemas": {"Error": _ERROR}, "securitySchemes": {"token": bearer}}
+    document["security"] = [{}, {"token": []}]
+    return document

@@ -1,0 +1,61 @@
+"""Replies in JSON, errors among them, and the ids and log lines that go with them."""
+
+import itertools
+import json
+import logging
+import re
+import secrets
+from typing import Any
+
+import orjson
+from starlette.responses import Response
+
+from opserve.errors import OpserveError
+from opserve.statuses import status_of
+
+Headers = dict[bytes, bytes]  # by lowercase name
+
+_EXTRA_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}, 504: {"retry-after": "1"}}
+_SAFE_ID = re.compile(rb"[\w.:=@/+-]{1,128}")
+_ID_PATTERN = secrets.token_hex(4).encode() + b"-%d"
+_numbers = itertools.count(1)
+
+log = logging.getLogger("opserve.requests")
+
+
+class JsonResponse(Response):
+    media_type = "application/json"  # KServe's client drops an error's text if there is a charset
+
+    def render(self, content: Any) -> bytes:
+        return orjson.dumps(content)
+
+
+def error_parts(error: OpserveError) -> tuple[int, dict[str, str], bytes]:
+    status = status_of(error)
+    # Unlike orjson, this takes a message that quotes a name with a lone surrogate.
+    return status, _EXTRA_HEADERS.get(status, {}), json.dumps(error.to_json()).encode()
+
+
+def error_response(error: OpserveError) -> Response:
+    status, headers, body = error_parts(error)
+    return Response(body, status, headers, JsonResponse.media_type)
+
+
+def given_request_id(headers: Headers) -> bytes | None:
+    given = headers.get(b"x-request-id")
+    return given if given and _SAFE_ID.fullmatch(given) else None
+
+
+def new_request_id() -> bytes:
+    return _ID_PATTERN % next(_numbers)
+
+
+def log_request(
+    method: str, path: str, status: int, request_id: bytes, seconds: float, changes: bool = False
+) -> None:
+    """Never an error's message, which may quote a tensor. An overloaded server has no time to log each 503."""
+    notable = changes or (status >= 400 and status != 503)
+    level = logging.WARNING if status == 500 else logging.INFO if notable else logging.DEBUG
+    if log.isEnabledFor(level):
+        fields = {"method": method, "path": path[:300], "status": status, "ms": round(seconds * 1000, 2)}
+        log.log(level, "Request", extra=fields | {"request_id": request_id.decode()})

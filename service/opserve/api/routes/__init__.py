@@ -1,0 +1,1 @@
+"""Every route but inference, by topic."""

@@ -1,0 +1,127 @@
+"""Puts the server together, and runs it until it is told to stop."""
+
+import asyncio
+import gc
+import logging
+import resource
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+from types import FrameType
+
+import uvicorn
+import uvloop
+
+from opserve.api.access import Access
+from opserve.api.app import Gate
+from opserve.api.connection import Connection
+from opserve.api.inference import Inference
+from opserve.api.patience import KEEP_ALIVE_SECONDS, Limits, PatientProtocol
+from opserve.api.routes.common import Parts
+from opserve.errors import OpserveError
+from opserve.serving.changes import Changes
+from opserve.serving.dataplane import DataPlane
+from opserve.serving.registry import Registry
+from opserve.serving.workshop import Workshop
+from opserve.settings import ServerSettings
+from opserve.worker.forks import Forks
+
+_BACKLOG = 4096
+_BLOCKING_THREADS = 32  # for the store and the disk; a slow upload or an outage must not hold them all
+
+log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    _inspected = 0.0
+
+    async def on_tick(self, counter: int) -> bool:
+        self._inspect_connections()
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Waits for accepted requests, but not for a client that has stalled."""
+        log.info("Finishing the accepted requests.")
+        finishing = asyncio.create_task(super().shutdown(sockets))
+        while not (await asyncio.wait([finishing], timeout=1))[0]:
+            self._inspect_connections()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        self._captured_signals.clear()  # uvicorn would raise it again, though a clean stop is a success
+
+    def _inspect_connections(self) -> None:
+        now = monotonic()
+        if now - self._inspected >= 1:
+            self._inspected = now
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, PatientProtocol):
+                    connection.inspect(now, 1)
+
+
+def run(settings: ServerSettings, forks: Forks) -> None:
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    workshop = Workshop(settings, forks)
+    try:
+        uvloop.run(_serve(settings, workshop))
+    finally:
+        workshop.close()
+
+
+async def _serve(settings: ServerSettings, workshop: Workshop) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_THREADS))
+    registry = Registry(settings, workshop)
+    await workshop.open()
+    listener = _listen(settings)
+    address, port = listener.getsockname()[:2]
+    await registry.open()
+
+    plane, access = DataPlane(registry), Access(settings, address)
+    parts, inference = Parts(registry, Changes(registry), plane, access), Inference(plane, access)
+    Connection.limits = Limits(settings.max_connections, settings.client_timeout_s, plane)
+    Connection.inference = inference if settings.direct_inference else None
+    server = _Server(_configure(Gate(parts, inference), settings))
+    parts.is_stopping = lambda: server.should_exit
+    log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+    if not access.can_be_changed:
+        log.warning("Uploads and changes are refused on this address until OPSERVE_ADMIN_TOKEN is set.")
+    gc.freeze()  # a full collection would otherwise walk every imported module, in some request's time
+    try:
+        await server.serve([listener])
+    finally:
+        await registry.close()
+
+
+def _listen(settings: ServerSettings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (settings.host, settings.port),
+            family=family,
+            backlog=_BACKLOG,
+            dualstack_ipv6=settings.host == "::",
+        )
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise OpserveError(
+            f"Cannot listen on {settings.host}:{settings.port} ({reason}); change --host or --port."
+        ) from None
+
+
+def _configure(gate: Gate, settings: ServerSettings) -> uvicorn.Config:
+    return uvicorn.Config(
+        gate,
+        http=Connection,
+        ws="none",
+        lifespan="off",
+        interface="asgi3",
+        log_config=None,
+        log_level=logging.ERROR,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_lame_duck=settings.shutdown_delay_s,  # type: ignore[arg-type]
+    )
