@@ -1,0 +1,32 @@
+"""The `opserve` command."""
+
+import importlib
+import sys
+
+# By the module that has a function of that name. Only the command that is asked for gets imported.
+_COMMANDS = {
+    "serve": "serve",
+    "validate": "offline",
+    "build": "offline",
+    "ops": "offline",
+    "upload": "remote",
+    "infer": "remote",
+    "timings": "timings",
+}
+
+
+def main() -> None:
+    import typer
+
+    from opserve.cli.options import show_error, show_version
+    from opserve.errors import OpserveError
+
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(show_version)
+    for name in [name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS:
+        app.command(name)(getattr(importlib.import_module(f"opserve.cli.{_COMMANDS[name]}"), name))
+    try:
+        app()
+    except OpserveError as error:
+        show_error(error)
+        sys.exit(1)

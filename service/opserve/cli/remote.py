@@ -1,0 +1,107 @@
+"""The commands that talk to a server."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
+
+from opserve.cli.options import DEFAULT_URL, Token, Url, show_problems
+from opserve.client import Client
+from opserve.errors import BadRequest
+from opserve.logs import printable
+from opserve.wire.json_writing import write_value
+
+Name = Annotated[str, typer.Argument(help="The model's name.", show_default=False)]
+
+
+def upload(
+    name: Name,
+    file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="An .onnx file or a .json spec.")],
+    activate: Annotated[bool, typer.Option(help="Make it the default version.")] = True,
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+) -> None:
+    """Upload a model with its external data, or a spec, and serve it."""
+    columns = TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TransferSpeedColumn()
+    console = Console(stderr=True)
+    with (
+        Client(url, token) as client,
+        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar,
+    ):
+        task = bar.add_task("Uploading", total=None)
+
+        def advance(sent: int, total: int) -> None:
+            bar.update(
+                task, completed=sent, total=total, description="Uploading" if sent < total else "Validating"
+            )
+
+        served = client.upload(name, file, activate=activate, progress=advance)
+    show_problems(served["problems"], err=True)
+    default = "the default" if served["version"] == served["default_version"] else "not the default"
+    typer.echo(f"{name} version {served['version']} is serving, and is {default}.")
+    typer.echo(
+        printable(
+            f"Batching is {'on' if served['batching']['enabled'] else 'off'}: {served['batching']['reason']}"
+        )
+    )
+
+
+def infer(
+    name: Name,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="NAME=JSON or NAME=@FILE.npy for each input; or an /infer body, as text or a file. "
+            "Without any, the body is read from standard input.",
+            show_default=False,
+        ),
+    ] = None,
+    output: Annotated[
+        list[str] | None, typer.Option(help="An output to give. Repeatable; all by default.")
+    ] = None,
+    version: Annotated[int | None, typer.Option(help="The version; the default one if left out.")] = None,
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+) -> None:
+    """Run a model, and print its outputs as JSON."""
+    request = _read_request(inputs or ["-"])
+    with Client(url, token) as client:
+        outputs = client.infer(
+            name, request["inputs"], outputs=output or request.get("outputs"), version=version
+        )
+    members = (f"{json.dumps(key)}: {write_value(value).decode()}" for key, value in outputs.items())
+    typer.echo(f'{{"outputs": {{{", ".join(members)}}}}}')
+
+
+def _read_request(arguments: list[str]) -> dict[str, Any]:
+    first = arguments[0]
+    if len(arguments) == 1 and (first.lstrip().startswith("{") or "=" not in first):
+        request = _read_value(first if first.lstrip().startswith(("{", "@")) else f"@{first}")
+        if not isinstance(request, dict):
+            raise BadRequest('The body must be a JSON object such as {"inputs": {"x": [[1, 2]]}}.')
+        return request if isinstance(request.get("inputs"), dict) else {"inputs": request}
+    pairs = [argument.partition("=") for argument in arguments]
+    if not all(equals for _, equals, _ in pairs):
+        raise BadRequest("Give each input as NAME=JSON or NAME=@FILE, or one whole body.")
+    return {"inputs": {name: _read_value(value) for name, _, value in pairs}}
+
+
+def _read_value(text: str) -> Any:
+    """JSON, or after @ a file of JSON or a .npy file."""
+    try:
+        if text == "@-":
+            return json.loads(sys.stdin.buffer.read())
+        if text.startswith("@"):
+            path = Path(text[1:])
+            return np.load(path) if path.suffix == ".npy" else json.loads(path.read_bytes())
+        return json.loads(text)
+    except OSError as error:
+        raise BadRequest(f"{error.filename} cannot be read ({error.strerror}); check the path.") from None
+    except (ValueError, EOFError, RecursionError) as error:
+        source = "Standard input" if text == "@-" else text.removeprefix("@")[:80]
+        raise BadRequest(f"{source} is not valid JSON or .npy data: {error}.") from None

@@ -1,0 +1,56 @@
+"""`opserve serve`. Its flags are the fields of ServerSettings."""
+
+import inspect
+import signal
+import sys
+import typing
+from typing import Annotated, Any
+
+import typer
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from opserve.errors import BadRequest
+from opserve.logs import configure_logging
+from opserve.settings import ServerSettings
+from opserve.worker.forks import Forks
+
+
+def serve(**flags: Any) -> None:
+    """Serve models over HTTP. Every flag is also a variable: --max-loaded is OPSERVE_MAX_LOADED."""
+    settings = read_settings(**flags)
+    for folder in settings.models:
+        if not folder.is_dir():
+            raise BadRequest(f"--models {folder} is not a folder; give the folder that holds the models.")
+    configure_logging(settings.log_format, settings.log_level)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until uvicorn takes over
+    forks = Forks()  # it imports the runtime while this process imports the server
+    from opserve.api.server import run
+
+    run(settings, forks)
+
+
+def read_settings(**flags: Any) -> ServerSettings:
+    if hosts := flags.get("allowed_hosts"):
+        flags["allowed_hosts"] = ",".join(hosts)
+    try:
+        return ServerSettings(**{name: value for name, value in flags.items() if value not in (None, [])})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = str(fault["loc"][0])
+        message = f"--{name.replace('_', '-')} (OPSERVE_{name.upper()}) is not valid: {fault['msg']}."
+        raise BadRequest(message) from None
+
+
+def _as_flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Left at None unless given, so that the variable or the default applies."""
+    kind: Any = field.annotation
+    shown = False if field.default_factory or field.default in (None, []) else str(field.default).lower()
+    option = typer.Option(help=field.description, show_default=shown)
+    annotation = Annotated[typing.Optional[kind], option]  # type: ignore[valid-type]  # noqa: UP045
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+_FLAGS = [_as_flag(name, field) for name, field in ServerSettings.model_fields.items() if field.description]
+serve.__signature__ = inspect.Signature(_FLAGS)  # type: ignore[attr-defined]
+serve.__annotations__ = {flag.name: flag.annotation for flag in _FLAGS}
