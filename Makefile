@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml $(shell find CMakeLists.txt ops service -name CMakeLists.txt -o -name '*.cpp' -o -name '*.h')
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: run test test-nodes test-slow test-deploy lint dev clean
+
+# Serves models/. Give flags in ARGS, as in `make run ARGS="--port 9000"`.
+run: $(VENV)/.installed
+	$(BIN)/opserve serve --models models $(ARGS)
+
+test: dev
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+# Every ONNX node test case that the bare runtime passes, through upload and HTTP.
+test-nodes: dev
+	$(BIN)/pytest -m slow -s tests/inference/test_node_cases.py $(ARGS)
+
+test-slow: dev
+	$(BIN)/pytest -m 'slow and not deploy' --timeout 3600 $(ARGS)
+
+test-deploy: dev
+	$(BIN)/pytest -m deploy --timeout 3600 $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+dev: $(VENV)/.installed-dev
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@ $(VENV)/.installed
+
+clean:
+	rm -rf $(VENV) build dist
