@@ -82,8 +82,10 @@ def explain_refusal(examination: Examination, error: Exception) -> InvalidModel:
     """Every problem with a model for which registering ops or creating a session raised `error`."""
     inferred, _ = check_statically(examination.model)
     errors = support_problems(examination.model, inferred)
-    if not any(re.search(_SUPPORT_REFUSALS[problem.code], str(error)) for problem in errors):
-        errors.insert(0, _refusal(examination.model, error))
+    refusal = _refusal(examination.model, error)
+    same_op = (problem for problem in errors if refusal.op in (None, problem.op))
+    if not any(re.search(_SUPPORT_REFUSALS[problem.code], str(error)) for problem in same_op):
+        errors.insert(0, refusal)
     at_fault = {problem.node for problem in errors}
     warnings = [problem for problem in examination.problems if problem.node not in at_fault]
     return invalid_model(errors + warnings)

@@ -7,7 +7,7 @@ from opserve.errors import Problem
 
 _LONGEST_TEXT = 1000
 
-_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
+_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (?:Load model from .*? failed:)?")
 # A failure inside a subgraph repeats this, from the outermost node inwards.
 _FAILED_NODE = re.compile(
     r"Non-zero status code returned while running (?P<op>\S+) node\. Name:'(?P<node>.*?)' Status Message: "
@@ -17,8 +17,8 @@ _BARE_FUNCTION = re.compile(r"(?:\w+|operator\(\)) (?!was false)")
 _SIGNATURE_START = re.compile(r"(?:[\w:<>,*&\[\] ]+ )?[*&]?[\w:<>,~ ]*::[\w~<]")
 _FAILED_CONDITION = re.compile(r"^.*? was false\. (?=\S)", re.DOTALL)
 _NOISE = re.compile(
-    r"Load model from .*? failed:|Exception during (?:initialization|loading): |This is an invalid model\. "
-    r"|Invalid model\. |Fatal error: |\[(?:Shape|Type)InferenceError\] |Inference error\(s\): |^Error:? "
+    r"Exception during (?:initialization|loading): |This is an invalid model\. "
+    r"|Invalid model\. |Fatal error: |\[(?:Shape|Type)InferenceError\] |Inference error\(s\): |^ *Error:? "
 )
 _PATH = re.compile(r"""(?<![\w./-])(?P<root>/[\w.-]{1,255})(?:/[^\s/'"\])]+)*/(?P<file>[^\s/'"\])]+)""")
 
@@ -67,7 +67,7 @@ def known_cause(error: Exception) -> tuple[str, str] | None:
 
 def plain_text(report: str) -> str:
     """One line, without status codes, C++ source locations and signatures, or folders."""
-    before, *after = _SOURCE_LINE.split(_STATUS.sub("", report))
+    before, *after = _SOURCE_LINE.split(_STATUS.sub(" ", report))
     text = before + " ".join(_FAILED_CONDITION.sub("", _without_function(part)) for part in after)
     text = " ".join(_PATH.sub(_without_folder, _NOISE.sub("", text)).split())
     if len(text) > _LONGEST_TEXT:

@@ -12,7 +12,7 @@ from opserve.worker.runtime_errors import plain_text
 _NO_FILE = "#"  # the checker looks for any other location in the working directory
 _MOST_WARNINGS = 20
 _REFUSALS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError)
-_INFERENCE_FAILURE = re.compile(r"\(op_type:(?P<op>[^,()]*), node name: (?P<node>.*?)\): (?=\[)")
+_INFERENCE_FAILURE = re.compile(r"\(op_type:(?P<op>[^,()]*), node name: (?P<node>.*?)\): ")
 # Inference lacked a value or a type: it is external data, or comes from a later or a failed node.
 _UNINFORMED = re.compile(r"from external tensors|expected to have .*type|but instead is null|type was null")
 
@@ -37,9 +37,9 @@ def _without_files(model: onnx.ModelProto) -> bytes:
     """Copying the weights would take most of the checks' time."""
     copy = outline(model, _NO_FILE)
     for tensor in all_tensors(copy):
-        for entry in tensor.external_data:
-            if entry.key == "location":
-                entry.value = _NO_FILE
+        if tensor.external_data:
+            del tensor.external_data[:]
+            tensor.external_data.add(key="location", value=_NO_FILE)
     return copy.SerializeToString()
 
 

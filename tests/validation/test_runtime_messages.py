@@ -1,0 +1,55 @@
+"""The runtime's messages reach a client without C++ and without the server's folders."""
+
+import pytest
+
+from opserve.worker.runtime_errors import plain_text
+from support.models import parse
+
+ROWS = [[1, 2, 3], [4, 5, 6]]
+FAILURES = {
+    "signature": (
+        '(float[N,M] x) => (float[4] y) <int64[1] s = {4}> { ["/encoder/layer.0/r"] y = Reshape(x, s) }',
+        {"x": ROWS},
+        "node '/encoder/layer.0/r' (Reshape): The input tensor cannot be reshaped to the requested shape.",
+    ),
+    "bare-function": (
+        "(float[N,M] x) => (float[N,M] y) { y = MatMul(x, x) }",
+        {"x": ROWS},
+        "node 'MatMul_0' (MatMul): MatMul dimension mismatch.",
+    ),
+    "subgraph": (
+        """(float[N,M] x, int64[K] i, bool c) => (float[K,M] y) {
+            y = If(c) <then_branch = a () => (float[K,M] p) { [pick] p = Gather(x, i) },
+                       else_branch = b () => (float[K,M] q) { q = Neg(x) }>
+        }""",
+        {"x": ROWS, "i": [9], "c": True},
+        "node 'pick' (Gather): indices element out of data bounds, idx=9",
+    ),
+    "category": (
+        """(string[N,1] x) => (float[N,1,1] y) {
+            [city] y = ai.onnx.ml.OneHotEncoder<cats_strings = ["a"], zeros = 0>(x)
+        }""",
+        {"x": [["z"]]},
+        "node 'city' (OneHotEncoder): an input holds a category that the model was not trained on",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", FAILURES)
+def test_a_failed_run_names_the_node_and_the_reason(server, kind):
+    graph, inputs, words = FAILURES[kind]
+    server.upload(f"failing-{kind}", parse(graph))
+    reply = server.post(f"failing-{kind}", inputs)
+    assert reply.status_code == 400
+    assert words in reply.json()["error"]
+    assert not any(noise in reply.text for noise in ("::", ".h:", ".cc:", "ONNXRuntimeError", "was false"))
+
+
+def test_a_run_that_needs_too_much_memory_names_the_setting(server):
+    server.upload("greedy", parse("(int64[1] n) => (float[K] y) { y = ConstantOfShape(n) }"))
+    assert "memory_mb" in server.post("greedy", {"n": [2**50]}).json()["error"]
+
+
+def test_folders_are_dropped_and_names_that_look_like_paths_are_kept(tmp_path):
+    text = plain_text(f'Tensor /encoder/layer.0/w cannot be read from "{tmp_path}/staging/w.bin"\n')
+    assert text == 'Tensor /encoder/layer.0/w cannot be read from "w.bin".'
