@@ -2,8 +2,8 @@
 file(GLOB op_sources CONFIGURE_DEPENDS compiled/*.cpp)
 add_library(opserve_ops MODULE ${op_sources})
 target_include_directories(opserve_ops PRIVATE include)
-# Both flags let the compiler vectorise more loops, and neither changes how NaN and infinity behave.
-target_compile_options(opserve_ops PRIVATE -fopenmp-simd -fno-trapping-math)
+# These let the compiler vectorise more loops, and none changes how NaN and infinity behave.
+target_compile_options(opserve_ops PRIVATE -fopenmp-simd -fno-trapping-math -funroll-loops)
 
 file(GLOB bridge_sources CONFIGURE_DEPENDS bridge/*.cpp)
 pybind11_add_module(_bridge NO_EXTRAS ${bridge_sources})

@@ -75,7 +75,7 @@ void enable_profiling(const py::object& run_options, const std::string& prefix) 
   if (!api_base) unwrap(py::module_::import("onnxruntime").attr("SessionOptions")());
   if (!api_base->GetApi(ort::kProfilingApiVersion)) throw Error("it is older than 1.25");
   auto* options = pybind11_conduit_v1::get_type_pointer_ephemeral<OrtRunOptions>(run_options.ptr());
-  if (PyErr_Occurred()) throw py::error_already_set();
+  PyErr_Clear();
   if (!options) throw Error("its Python binding was built with an incompatible pybind11 or C++ library");
   check(ort::RunOptionsEnableProfiling(options, prefix.c_str()));
 }
@@ -109,6 +109,7 @@ PYBIND11_MODULE(_bridge, module) {
       .def("add_library", &Domain::add_library)
       .def("add_op", &Domain::add_op);
   module.def("enable_profiling", enable_profiling);
+  module.def("address", [](const py::array& array) { return reinterpret_cast<uintptr_t>(array.data()); });
   module.def("move_view", move_view);
   module.def("set_base", set_base);
 }

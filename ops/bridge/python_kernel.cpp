@@ -21,7 +21,7 @@ py::array view_of(const Tensor<Bytes>& tensor) {
   return py::array(numpy_type(tensor.type), tensor.shape, tensor.bytes, py::none());
 }
 
-py::array read_strings(const OrtValue* value, const Shape& shape) {
+py::array read_strings(const OrtValue* value, std::span<const int64_t> shape) {
   py::array strings(numpy_type(BYTES), shape);
   auto* slots = static_cast<PyObject**>(strings.mutable_data());
   std::string text;
@@ -41,6 +41,7 @@ auto describing_failure(const Body& body) {
   try {
     return body();
   } catch (const py::error_already_set& raised) {
+    if (raised.trace()) PyException_SetTraceback(raised.value().ptr(), raised.trace().ptr());
     const py::object describe = py::module_::import("opserve_ops.declarations").attr("describe_failure");
     throw Error(describe(raised.value()).cast<std::string>());
   }
@@ -97,8 +98,10 @@ class PythonKernel final : public Kernel {
   void call(OrtKernelContext* context, std::vector<py::array>& borrowed) const {
     py::tuple arguments(1 + input_count_);
     arguments[0] = Outputs{context};
+    size_t given;
+    check(ort::KernelContext_GetInputCount(context, &given));
     for (size_t index = 0; index < input_count_; ++index) {
-      const OrtValue* value = input_value(context, index);
+      const OrtValue* value = index < given ? input_value(context, index) : nullptr;
       arguments[1 + index] = value ? py::object(read_input(value, borrowed)) : py::none();
     }
     run_(*arguments);

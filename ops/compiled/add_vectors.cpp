@@ -33,7 +33,7 @@ struct AddVectors {
       throw Error("A and B must have equal shapes, but have " + to_string(a) + " and " + to_string(b) +
                   "; use Add to broadcast");
     }
-    Shapes outputs{a};
+    Shapes outputs(1, a);
     for (size_t axis = 0; axis < a.size(); ++axis) {
       if (known(b[axis]) || a[axis] == kUnknown) outputs[0][axis] = b[axis];
     }

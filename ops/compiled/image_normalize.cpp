@@ -82,7 +82,7 @@ struct ImageNormalize {
   }
 
   void execute(const Call& call) const {
-    const Shape& shape = call.inputs[0].shape;
+    const auto shape = call.inputs[0].shape;
     const int64_t area = shape[1] * shape[2], blocks = (area + kBlockPixels - 1) / kBlockPixels;
     const uint8_t* pixels = call.inputs[0].data<uint8_t>();
     float* planes = call.outputs[0].data<float>();

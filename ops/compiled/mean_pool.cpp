@@ -9,33 +9,22 @@ namespace {
 constexpr float kLeastCount = 1e-9f;
 constexpr float kLeastLength = 1e-12f;
 
-// Adds `kTokens` tokens in one pass over `sum`, in order, so that padding changes no bit of the result.
-template <int kTokens, class Mask>
-void accumulate(const float* tokens, const Mask* mask, int64_t width, float* sum) {
-  float weights[kTokens];
-  for (int token = 0; token < kTokens; ++token) weights[token] = static_cast<float>(mask[token]);
-#pragma omp simd
-  for (int64_t i = 0; i < width; ++i) {
-    float total = sum[i];
-#pragma GCC unroll 8
-    for (int token = 0; token < kTokens; ++token) total += weights[token] * tokens[token * width + i];
-    sum[i] = total;
-  }
-}
-
 void divide(float* values, int64_t width, float divisor) {
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) values[i] /= divisor;
 }
 
+// One token at a time: several at once would save stores, but defeat the processor's prefetcher.
 template <class Mask>
 void mean(const float* tokens, const Mask* mask, int64_t length, int64_t width, float* result) {
   std::fill_n(result, width, 0.0f);
-  int64_t token = 0;
-  for (; token + 4 <= length; token += 4) accumulate<4>(tokens + token * width, mask + token, width, result);
-  for (; token < length; ++token) accumulate<1>(tokens + token * width, mask + token, width, result);
   float count = 0;
-  for (token = 0; token < length; ++token) count += static_cast<float>(mask[token]);
+  for (int64_t token = 0; token < length; ++token, tokens += width) {
+    const float weight = static_cast<float>(mask[token]);
+    count += weight;
+#pragma omp simd
+    for (int64_t i = 0; i < width; ++i) result[i] += weight * tokens[i];
+  }
   divide(result, width, std::max(count, kLeastCount));
 }
 
@@ -97,7 +86,7 @@ struct MeanPool {
   }
 
   void execute(const Call& call) const {
-    const Shape& shape = call.inputs[0].shape;
+    const auto shape = call.inputs[0].shape;
     const int64_t length = shape[1], width = shape[2];
     const float* tokens = call.inputs[0].data<float>();
     float* pooled = call.outputs[0].data<float>();

@@ -48,7 +48,7 @@ def _try_to_detach(box: list[NDArray[Any]]) -> bool:
     # Beyond those counted, `found` holds each array and so does the argument of getrefcount.
     if any(sys.getrefcount(entry[0]) > entry[1] + 2 for entry in found.values()):
         return False
-    address, copy = box[0].ctypes.data, box[0].copy()
+    address, copy = _bridge.address(box[0]), box[0].copy()
     for view, _ in found.values():
         _bridge.move_view(view, address, copy)
     _bridge.set_base(box[0], copy)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from opserve_ops import compiled
 from opserve_ops.declarations import Declaration, OpError
+from opserve_ops.library_trial import try_library
 from opserve_ops.python_ops import declared_ops
 
 
@@ -82,4 +83,5 @@ def _read_library(path: Path) -> Source:
         raise OpError(
             f"{path} does not export RegisterCustomOps, so it is not a library of ONNX Runtime ops."
         )
+    try_library(str(path))
     return Source(foreign_library=str(path))

@@ -12,9 +12,9 @@
 namespace opserve {
 
 struct Call {
-  const OrtKernelContext* context;
-  std::vector<Input> inputs = {};
-  std::vector<Output> outputs = {};  // of the shapes that the setup step gave, and uninitialised
+  const OrtKernelContext* context = nullptr;
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;  // of the shapes that the setup step gave, and uninitialised
 
   // Calls `body(begin, end)` on ranges that cover [0, count), compiled for the processor's vector
   // instructions. `cost` is about how many elements one item touches; enough work is spread over the

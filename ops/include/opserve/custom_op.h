@@ -65,8 +65,20 @@ class CustomOp {
 
   static OrtStatus* create_kernel(Handle handle, const OrtApi*, const OrtKernelInfo* node, void** kernel) {
     return to_status([&] {
-      *kernel = overload(handle).op->factory_(read_attributes(declared(handle), node), node).release();
+      try {
+        *kernel = overload(handle).op->factory_(read_attributes(declared(handle), node), node).release();
+      } catch (const Error& error) {  // the runtime names the node when a run fails, but not when a load does
+        throw Error("Node '" + node_name(node) + "' (" + declared(handle).name + "): " + error.what());
+      }
     });
+  }
+
+  static std::string node_name(const OrtKernelInfo* node) {
+    size_t size = 0;
+    check(ort::KernelInfo_GetNodeName(node, nullptr, &size));
+    std::string name(size, 0);
+    check(ort::KernelInfo_GetNodeName(node, name.data(), &size));
+    return name.c_str();
   }
 
   static ort::CustomOp callbacks() {

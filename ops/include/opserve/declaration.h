@@ -63,13 +63,18 @@ std::optional<Value> read_sequence(const Getter& get, const OrtKernelInfo* node,
   return values;
 }
 
-// The runtime reports a wrong type as it does a missing attribute, so each type is tried in turn.
-inline std::optional<Value> read_attribute(const OrtKernelInfo* node, const char* name) {
+// The runtime reports a wrong type as it does a missing attribute, and a list of the wrong type as an
+// empty one, so each type is tried in turn.
+inline std::optional<Value> read_attribute(const OrtKernelInfo* node, const Attribute& declared) {
+  const char* name = declared.name.c_str();
   if (int64_t value; succeeded(ort::KernelInfoGetAttribute_int64(node, name, &value))) return value;
   if (float value; succeeded(ort::KernelInfoGetAttribute_float(node, name, &value))) return value;
   if (auto text = read_sequence<std::string>(ort::KernelInfoGetAttribute_string, node, name)) return text;
-  if (auto ints = read_sequence<Ints>(ort::KernelInfoGetAttributeArray_int64, node, name)) return ints;
-  return read_sequence<Floats>(ort::KernelInfoGetAttributeArray_float, node, name);
+  const auto ints = read_sequence<Ints>(ort::KernelInfoGetAttributeArray_int64, node, name);
+  const auto floats = read_sequence<Floats>(ort::KernelInfoGetAttributeArray_float, node, name);
+  if (ints && !std::get<Ints>(*ints).empty()) return ints;
+  if (floats && !std::get<Floats>(*floats).empty()) return floats;
+  return std::holds_alternative<Ints>(declared.value) ? ints : floats;
 }
 
 }  // namespace detail
@@ -77,7 +82,7 @@ inline std::optional<Value> read_attribute(const OrtKernelInfo* node, const char
 inline Attributes read_attributes(const Declaration& op, const OrtKernelInfo* node) {
   Attributes attributes;
   for (const Attribute& declared : op.attributes) {
-    const std::optional<Value> given = detail::read_attribute(node, declared.name.c_str());
+    const std::optional<Value> given = detail::read_attribute(node, declared);
     if (given ? given->index() != declared.value.index() : declared.required) {
       throw Error("attribute '" + declared.name + "' must be given as " + kValueKinds[declared.value.index()]);
     }

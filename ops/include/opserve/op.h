@@ -40,12 +40,16 @@ class Registration {
     Node(const Attributes& attributes, size_t count) : op(make(attributes)), input_count(count) {}
 
     void compute(OrtKernelContext* context) const override {
-      Call call{context};
-      Shapes shapes;
-      call.inputs.reserve(input_count);
-      shapes.reserve(input_count);
+      // Reused, because on a small tensor allocating these would take longer than the op does.
+      thread_local Call call;
+      thread_local Shapes shapes;
+      call.context = context;
+      call.inputs.clear();
+      call.outputs.clear();
+      shapes.resize(input_count);
       for (size_t index = 0; index < input_count; ++index) {
-        shapes.push_back(call.inputs.emplace_back(as_input(input_value(context, index))).shape);
+        const Input& input = call.inputs.emplace_back(as_input(input_value(context, index)));
+        shapes[index].assign(input.shape.begin(), input.shape.end());
       }
       for (const Shape& shape : op.setup(shapes)) {
         call.outputs.push_back(as_output(allocate_output(context, call.outputs.size(), shape)));

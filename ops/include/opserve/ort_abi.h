@@ -96,6 +96,7 @@ constexpr Fallible<const OrtValue*, size_t, size_t, void*> GetStringTensorElemen
 constexpr Fallible<const OrtKernelInfo*, const char*, float*, size_t*> KernelInfoGetAttributeArray_float{162};
 constexpr Fallible<const OrtKernelInfo*, const char*, int64_t*, size_t*> KernelInfoGetAttributeArray_int64{163};
 constexpr Fallible<const OrtKernelInfo*, size_t, OrtTypeInfo**> KernelInfo_GetInputTypeInfo{234};
+constexpr Fallible<const OrtKernelInfo*, char*, size_t*> KernelInfo_GetNodeName{244};
 constexpr Fallible<OrtValue*, size_t, size_t, char**> GetResizedStringTensorElementBuffer{252};
 constexpr Fallible<const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*>
     KernelContext_ParallelFor{274};

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <numeric>
+#include <span>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -50,10 +51,6 @@ inline std::string to_string(const Shape& shape) {
   return text + "]";
 }
 
-inline int64_t element_count(const Shape& shape) {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies{});
-}
-
 // Calls `body(T{})` for whichever of the listed C++ types `type` stands for.
 template <class... Ts, class Body>
 void with_type(Type type, const Body& body) {
@@ -65,10 +62,10 @@ void with_type(Type type, const Body& body) {
 template <class Bytes>
 struct Tensor {
   Type type;
-  Shape shape;
+  std::span<const int64_t> shape;
   Bytes* bytes;
 
-  int64_t size() const { return element_count(shape); }
+  int64_t size() const { return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies{}); }
 
   template <class T>
   auto* data() const {
@@ -86,15 +83,13 @@ Tensor<Bytes> view(const OrtValue* value, Bytes* bytes) {
   const int64_t* dimensions;
   size_t rank;
   check(ort::GetTensorElementTypeAndShapeDataReference(value, &type, &dimensions, &rank));
-  return {static_cast<Type>(type), Shape(dimensions, dimensions + rank), bytes};
+  return {static_cast<Type>(type), {dimensions, rank}, bytes};
 }
 
 // Null for an optional input that the node leaves out.
 inline const OrtValue* input_value(const OrtKernelContext* context, size_t index) {
-  size_t count;
   const OrtValue* value = nullptr;
-  check(ort::KernelContext_GetInputCount(context, &count));
-  if (index < count) check(ort::KernelContext_GetInput(context, index, &value));
+  check(ort::KernelContext_GetInput(context, index, &value));
   return value;
 }
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opserve_ops import layouts
-from opserve_ops._bridge import Outputs
+from opserve_ops._bridge import Outputs, address
 from opserve_ops.datatypes import DATATYPES
 from opserve_ops.declarations import Dimension, OpError, TensorInfo
 from opserve_ops.kernels import Argument, KernelOp
@@ -75,7 +75,7 @@ class CompiledKernel:
                 cl.enqueue_nd_range_kernel(self._queue, self._kernel, launch.global_size, launch.local_size)
             # A device that shares the host's memory copies nothing here.
             reads = [
-                cl.enqueue_copy(self._queue, _as_bytes(array), buffer, is_blocking=False)
+                cl.enqueue_copy(self._queue, array, buffer, is_blocking=False)
                 for array, buffer in zip(outputs, written, strict=True)
                 if buffer is not None
             ]
@@ -87,11 +87,11 @@ class CompiledKernel:
     def _buffer(self, array: NDArray[Any], writable: bool, in_place: bool) -> Any:
         if not array.size:
             return None  # OpenCL has no empty buffers, so the kernel gets a null pointer
-        flags, data = self._cl.mem_flags, _as_bytes(array)
-        shared = in_place and data.ctypes.data % _ALIGNMENT == 0
+        flags = self._cl.mem_flags
+        shared = in_place and address(array) % _ALIGNMENT == 0
         access = flags.READ_WRITE if writable else flags.READ_ONLY
         return self._cl.Buffer(
-            self._context, access | (flags.USE_HOST_PTR if shared else flags.COPY_HOST_PTR), 0, data
+            self._context, access | (flags.USE_HOST_PTR if shared else flags.COPY_HOST_PTR), 0, array
         )
 
 
@@ -143,8 +143,3 @@ class _Node:
             return DATATYPES[str(parameter.datatype)].numpy.type(value)
         except OverflowError:
             raise OpError(f"{argument.value} is {value}, which does not fit `{parameter.text}`") from None
-
-
-def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
-    """BF16 has no buffer format."""
-    return array.reshape(-1).view(np.uint8)
