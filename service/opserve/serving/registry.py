@@ -87,8 +87,9 @@ class Registry:
                 raise Unavailable(
                     f"Model {name!r} is unloaded; POST /v2/repository/models/{name}/load.", code="not_ready"
                 )
+            wanted = model.find(number)
             try:
-                await model.find(number).start()
+                await wanted.start()
             except Unavailable:
                 raise
             except OpserveError as error:
