@@ -68,13 +68,14 @@ def test_a_log_that_was_removed_under_a_server_is_not_continued(store, place):
     assert keys(place, "logs") == set()
 
 
-def test_a_later_format_is_left_alone(store, open_store, place):
+def test_a_later_format_is_left_alone(store, open_store, place, caplog):
     add(store, "m", b"1")
     place.objects.put("format", b"opserve store, format 2\n")
     later = open_store()
     for attempt in (later.changes, later.sweep, lambda: later.read("m"), lambda: store.delete("m", None)):
         with pytest.raises(Unavailable, match="upgrade opserve"):
             attempt()
+    assert "upgrade opserve" in caplog.text
 
 
 def test_a_change_without_a_notice_is_found_by_the_next_full_listing(store, open_store, place, monkeypatch):

@@ -39,7 +39,7 @@ class Store:
         self._polling = threading.Lock()
         self._unread: dict[str, int] = {}
         self._reported: dict[str, History] = {}
-        self._faults: dict[str, str] = {}
+        self._logged: set[str] = set()
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
@@ -64,7 +64,7 @@ class Store:
         with disk.explained():
             stored = tuple(disk.describe(folder, path) for path in sorted(set(files)))
         self._check_format(create=True)
-        history = self._log(name).catch_up()
+        history = self._model_log(name).catch_up()
         _check_spelling(history, name)
         twin = history.twin(stored)
         if twin and self._is_intact(name, twin):
@@ -137,7 +137,7 @@ class Store:
         # A request for an unknown name must leave nothing behind in memory.
         if key not in self._logs and not ModelLog(self._objects, key).has_entries():
             return None
-        history = self._log(name).catch_up()
+        history = self._model_log(name).catch_up()
         return history.record(name) if name in history.spellings else None
 
     def changes(self) -> list[ModelRecord]:
@@ -158,7 +158,7 @@ class Store:
         try:
             return self._objects.fetch_upload(_upload_key(name, version.upload), version.files)
         except DamagedFile as damaged:
-            if version.upload not in self._log(name).catch_up().uploads:
+            if version.upload not in self._model_log(name).catch_up().uploads:
                 raise NotFound(f"Version {version.number} of model '{name}' has been deleted.") from None
             raise OpserveError(
                 f"The stored file '{damaged}' of model '{name}', version {version.number}, is missing or "
@@ -190,14 +190,22 @@ class Store:
         if found is None and create:
             found = FORMAT if self._objects.create("format", FORMAT) else self._objects.read("format")
         if found not in (None, FORMAT):
-            raise Unavailable(
+            error = Unavailable(
                 "The store's file 'format' names a format that this release does not know: upgrade opserve, "
                 "or give --store another place.",
                 code="store_format",
             )
+            self._log_once(error)
+            raise error
         self._format_checked = True
 
-    def _log(self, name: str) -> ModelLog:
+    def _log_once(self, error: OpserveError) -> None:
+        """Polls meet the same fault again and again, and have no client to tell."""
+        if error.message not in self._logged:
+            self._logged.add(error.message)
+            log.error("%s", error.message)
+
+    def _model_log(self, name: str) -> ModelLog:
         key = name.lower()
         return self._logs.get(key) or self._logs.setdefault(key, ModelLog(self._objects, key))
 
@@ -207,7 +215,7 @@ class Store:
             entry = decide(now)
             return entry and {**entry, "name": name}
 
-        history = self._log(name).append(decide_for_name)
+        history = self._model_log(name).append(decide_for_name)
         if history.sequence:  # even if nothing was appended: this may repeat a request whose server died
             self._notices.leave(name.lower(), history.sequence)
         return history
@@ -228,7 +236,7 @@ class Store:
             raise
         finally:
             with suppress(OpserveError):
-                if not in_doubt and upload not in self._log(name).catch_up().uploads:
+                if not in_doubt and upload not in self._model_log(name).catch_up().uploads:
                     self._objects.remove_upload(_upload_key(name, upload))
 
     def _is_intact(self, name: str, version: StoredVersion) -> bool:
@@ -244,13 +252,11 @@ class Store:
 
         def read(key: str) -> History | None:
             try:
-                return self._log(key).read_to(lengths[key])
+                return self._model_log(key).read_to(lengths[key])
             except OpserveError as error:
                 if error.code == "store_unavailable":
                     raise
-                if self._faults.get(key) != error.message:
-                    log.error("%s", error.message)
-                self._faults[key] = error.message
+                self._log_once(error)
                 return None
 
         with ThreadPoolExecutor(self._objects.readers) as pool:
