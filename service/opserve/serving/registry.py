@@ -38,6 +38,7 @@ class Registry:
         self._folders = ModelFolders(settings.models, settings.model_name)
         self._in_folders: dict[str, FolderModel] = {}
         self._records: dict[str, ModelRecord] = {}
+        self._store_answered = asyncio.Event()
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._loaded: dict[Runner, Version] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -187,14 +188,16 @@ class Registry:
         )
         names = [*sorted(self._in_folders), *(record.name for record in stored[:_STORED_MODELS_AT_START])]
         await asyncio.gather(*(self._follow(name, eager=True) for name in names[: self.settings.max_loaded]))
+        if not self._in_folders:  # or a rollout with a wrong key would replace every working replica
+            await self._store_answered.wait()
         self.ready = True
         log.info("Ready, with %d models.", len(self.models))
 
     async def _read_store(self) -> list[str]:
         with contextlib.suppress(OpserveError):  # the store logs its own outages
-            return [
-                record.name for record in await asyncio.to_thread(self.store.changes) if self.note(record)
-            ]
+            records = await asyncio.to_thread(self.store.changes)
+            self._store_answered.set()
+            return [record.name for record in records if self.note(record)]
         return []
 
     async def _watch_store(self, first_look: asyncio.Task[list[str]]) -> None:
