@@ -1,50 +1,73 @@
 """A client for an opserve server: NumPy in and out, and errors that carry the server's problems."""
 
 import contextlib
-import json
-import math
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
 import httpx
-import numpy as np
 
+from opserve import client_values
 from opserve.client_files import model_body
-from opserve.errors import BadRequest, OpserveError, Problem, Unavailable
-from opserve.signature import Port, Signature
+from opserve.errors import (
+    BadRequest,
+    DeadlineExceeded,
+    InvalidModel,
+    OpserveError,
+    Problem,
+    Unavailable,
+    WorkerDied,
+)
+from opserve.signature import Signature
 from opserve.statuses import STATUSES
-from opserve.values import Array, Values
-from opserve.wire.binary import read_binary, write_binary
-from opserve.wire.json_reading import read_tensor
-from opserve.wire.json_writing import write_value
-from opserve_ops.datatypes import BY_NUMPY, DATATYPES
+from opserve.store.names import check_model_name
+from opserve.values import Values
 
 _ERRORS = {status: kind for kind, status in STATUSES.items()}
+_PROBLEM_FIELDS = {field.name for field in dataclasses.fields(Problem)}  # a newer server may send more
 _JSON_LENGTH = "inference-header-content-length"
+_CONNECT_SECONDS = 10
+_TRIES = 3  # of one inference, while the model's inputs or outputs keep changing
+
+
+class _Known(NamedTuple):
+    """What the client last learnt of a model."""
+
+    version: int | None
+    signature: Signature
 
 
 class Client:
-    """Threads may share one. `timeout` is the seconds to wait for each reply; None leaves that to the server."""
+    """Threads may share one. `timeout` is the seconds to wait for a reply; None leaves that to the server."""
 
     def __init__(
         self, url: str = "http://127.0.0.1:8000", token: str | None = None, *, timeout: float | None = None
     ) -> None:
-        self._url = url if "://" in url else f"http://{url}"
-        headers = {"authorization": f"Bearer {token.strip()}"} if token else {}
-        self._http = httpx.Client(
-            base_url=self._url, headers=headers, timeout=httpx.Timeout(timeout, connect=10)
-        )
-        self._signatures: dict[str, Signature] = {}
+        headers = {b"authorization": f"Bearer {token.strip()}".encode()} if token else {}
+        if token and not token.strip().isprintable():
+            raise BadRequest("The token holds a line break or a control character; copy it again.")
+        try:
+            self._http = httpx.Client(
+                base_url=url if "://" in url else f"http://{url}",
+                headers=headers,
+                timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
+            )
+        except httpx.InvalidURL as error:
+            raise BadRequest(
+                f"The URL is not valid ({error}); give one such as http://127.0.0.1:8000."
+            ) from None
+        self._url = str(self._http.base_url.copy_with(userinfo=b"")).rstrip("/")  # for messages
+        self._known: dict[str, _Known] = {}
 
     def infer(
         self,
         name: str,
         inputs: Mapping[str, Any],
         *,
-        outputs: Iterable[str] | None = None,
+        outputs: str | Iterable[str] | None = None,
         version: int | None = None,
         timeout_ms: float | None = None,
     ) -> dict[str, Any]:
@@ -52,17 +75,27 @@ class Client:
 
         Tensors come back as arrays, sequences as lists and maps as dicts.
         """
-        path, wanted = _path(name, version), list(outputs or ())
+        if not isinstance(inputs, Mapping):
+            raise BadRequest('The inputs must be given by name, as in {"x": array}.')
+        path, wanted = _path(name, version), [outputs] if isinstance(outputs, str) else list(outputs or ())
         query = {} if timeout_ms is None else {"timeout_ms": timeout_ms}
-        if (known := self._signatures.get(path)) is not None:
+        # The request is written for the signature last seen, and again if the model now has another.
+        for _ in range(_TRIES):
+            known = self._known.get(path) or self._learn(path, path)
+            binary = client_values.has_only_tensors(known.signature)
+            send = self._infer_binary if binary else self._infer_plain
             try:
-                return self._infer(path, known, inputs, wanted, query)
-            except (BadRequest, _NewVersion):
-                if self._learn_signature(path) == known:
+                answered_by, answer = send(path, known.signature, inputs, wanted, query)
+            except BadRequest:
+                if self._learn(path, path).signature == known.signature:
                     raise
-        return self._infer(
-            path, self._signatures.get(path) or self._learn_signature(path), inputs, wanted, query
-        )
+                continue
+            if (
+                answered_by == known.version
+                or self._learn(path, _path(name, answered_by)).signature == known.signature
+            ):
+                return answer if binary else client_values.read_plain_outputs(known.signature, answer)
+        raise Unavailable(f"The inputs or outputs of {name!r} keep changing; name a version, or try again.")
 
     def upload(
         self,
@@ -89,7 +122,7 @@ class Client:
                 return self._json("POST", "/validate", content=body.chunks, headers=body.headers)
         try:
             return self.validate(self.build(model))
-        except _ERRORS[422] as error:
+        except InvalidModel as error:
             return {"valid": False, "problems": error.to_json()["problems"]}
 
     def build(self, spec: Mapping[str, Any] | str | os.PathLike[str], *, portable: bool = False) -> bytes:
@@ -114,7 +147,7 @@ class Client:
 
     def configure(self, name: str, /, **settings: Any) -> dict[str, Any]:
         """Changes the model's settings; None restores a default."""
-        content = json.dumps(settings, default=lambda array: array.tolist())
+        content = client_values.to_json(settings, "A setting")
         return self._json("PATCH", _path(name) + "/settings", content=content)
 
     def delete(self, name: str, version: int | None = None) -> None:
@@ -128,10 +161,7 @@ class Client:
                 raise OpserveError(
                     f"The file {file!r} would lie outside {root}; check that this is an opserve server."
                 )
-            target.parent.mkdir(parents=True, exist_ok=True)
-            url = f"{_path(name, described['version'])}/files/{quote(file)}"
-            with self._stream("GET", url) as reply, target.open("wb") as output:
-                output.writelines(reply.iter_bytes())
+            self._save(f"{_path(name, described['version'])}/files/{quote(file)}", target)
         return root / "model.onnx"
 
     def close(self) -> None:
@@ -149,10 +179,16 @@ class Client:
             with self._http.stream(method, path, **options) as reply:
                 if not reply.is_success:
                     reply.read()
-                    raise _error_of(reply)
+                    raise _error_of(reply, self._url)
                 yield reply
+        except (httpx.ReadTimeout, httpx.WriteTimeout):
+            message = (
+                f"{self._url} did not answer in {self._http.timeout.read:g} s; raise the client's timeout."
+            )
+            raise DeadlineExceeded(message, code="client_timeout") from None
         except httpx.TransportError as error:
-            message = f"No answer from {self._url} ({error or type(error).__name__}); check that the server runs there."
+            reason = str(error) or type(error).__name__
+            message = f"No answer from {self._url} ({reason}); check that the server runs there."
             raise Unavailable(message, code="unreachable") from None
 
     def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
@@ -161,141 +197,62 @@ class Client:
         return reply
 
     def _json(self, method: str, path: str, **options: Any) -> dict[str, Any]:
-        return dict(self._request(method, path, **options).json())
+        reply = self._request(method, path, **options)
+        try:
+            return dict(reply.json())
+        except (ValueError, TypeError):
+            message = f"{self._url} did not answer with a JSON object; check that it is an opserve server."
+            raise OpserveError(message, code="http_error") from None
 
-    def _learn_signature(self, path: str) -> Signature:
-        self._signatures[path] = Signature.from_json(self._json("GET", path))
-        return self._signatures[path]
+    def _save(self, path: str, target: Path) -> None:
+        """A download that breaks off leaves the earlier file as it was."""
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{target.name}.partial")
+        try:
+            with self._stream("GET", path) as reply, partial.open("wb") as output:
+                output.writelines(reply.iter_bytes())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
 
-    def _infer(
+    def _learn(self, path: str, described_at: str) -> _Known:
+        described = self._json("GET", described_at)
+        self._known[path] = known = _Known(described["version"], Signature.from_json(described))
+        return known
+
+    def _infer_binary(
         self, path: str, signature: Signature, inputs: Mapping[str, Any], wanted: list[str], query: Any
-    ) -> Values:
-        ports = {port.name: port for port in signature.inputs}
-        if all(port.kind == "tensor" for port in (*signature.inputs, *signature.outputs)):
-            arrays = {
-                name: _as_array(ports.get(name), value) for name, value in inputs.items() if value is not None
-            }
-            return self._infer_binary(path, arrays, wanted, query)
-        # The protocol has no sequences or maps.
-        members = (
-            b"%b:%b" % (json.dumps(name).encode(), write_value(_plain(v))) for name, v in inputs.items()
-        )
-        body = b'{"inputs":{%b},"outputs":%b}' % (b",".join(members), json.dumps(wanted).encode())
-        answered = self._json("POST", path + "/infer", content=body, params=query)["outputs"]
-        ports = {port.name: port for port in signature.outputs}
-        if not answered.keys() <= ports.keys():
-            raise _NewVersion("The model was replaced during the request; try again.")
-        return {name: _from_json(ports[name], value) for name, value in answered.items()}
-
-    def _infer_binary(self, path: str, arrays: dict[str, Array], wanted: list[str], query: Any) -> Values:
-        blobs = [write_binary(array) for array in arrays.values()]
-        inputs = [
-            {
-                "name": name,
-                "datatype": BY_NUMPY[a.dtype].name,
-                "shape": a.shape,
-                "parameters": {"binary_data_size": len(blob)},
-            }
-            for (name, a), blob in zip(arrays.items(), blobs, strict=True)
-        ]
-        request = {
-            "inputs": inputs,
-            "outputs": [{"name": name} for name in wanted],
-            "parameters": {"binary_data_output": True},
-        }
-        text = json.dumps(request).encode()
-        headers = {_JSON_LENGTH: str(len(text))}
+    ) -> tuple[int, Values]:
+        parts = client_values.write_binary_request(signature, inputs, wanted)
+        headers = {_JSON_LENGTH: str(len(parts[0]))}
         reply = self._request(
-            "POST", f"/v2{path}/infer", content=b"".join([text, *blobs]), headers=headers, params=query
+            "POST", f"/v2{path}/infer", content=b"".join(parts), headers=headers, params=query
         )
-        body = memoryview(bytearray(reply.content))  # so that the arrays can be written to
-        at = int(reply.headers.get(_JSON_LENGTH, len(body)))
-        outputs = {}
-        for tensor in json.loads(bytes(body[:at]))["outputs"]:
-            data = body[at : (at := at + tensor["parameters"]["binary_data_size"])]
-            outputs[tensor["name"]] = read_binary(
-                tensor["name"], DATATYPES[tensor["datatype"]], tuple(tensor["shape"]), data
-            )
-        return outputs
+        json_length = int(reply.headers.get(_JSON_LENGTH, len(reply.content)))
+        return client_values.read_binary_reply(reply.content, json_length)
 
-
-class _NewVersion(Unavailable):
-    """The outputs are not those of the signature that the client knew."""
+    def _infer_plain(
+        self, path: str, _: Signature, inputs: Mapping[str, Any], wanted: list[str], query: Any
+    ) -> tuple[int, Values]:
+        content = client_values.to_json({"inputs": dict(inputs), "outputs": wanted}, "An input")
+        reply = self._json("POST", f"{path}/infer", content=content, params=query)
+        return reply["version"], reply["outputs"]
 
 
 def _path(name: str, version: int | None = None) -> str:
-    return f"/models/{quote(name, safe='') or '%20'}" + ("" if version is None else f"/versions/{version}")
+    check_model_name(name)  # so it is also one plain segment of a URL
+    return f"/models/{name}" + ("" if version is None else f"/versions/{int(version)}")
 
 
-def _error_of(reply: httpx.Response) -> OpserveError:
+def _error_of(reply: httpx.Response, url: str) -> OpserveError:
     try:
         body = reply.json()
-        message, code, problems = (
-            body["error"],
-            body["code"],
-            [Problem(**problem) for problem in body["problems"]],
-        )
+        message, code = body["error"], body["code"]
+        problems = [Problem(**{key: p[key] for key in p.keys() & _PROBLEM_FIELDS}) for p in body["problems"]]
     except (ValueError, KeyError, TypeError):  # a proxy's own page
-        message, code, problems = (
-            f"{reply.url} answered {reply.status_code} {reply.reason_phrase}.",
-            "http_error",
-            [],
-        )
+        message = f"{url} answered {reply.status_code} {reply.reason_phrase}; check the URL and any proxy."
+        code, problems = "http_error", []
     kind = _ERRORS.get(reply.status_code, OpserveError)
-    return (OpserveError if reply.status_code == 500 and code != kind.code else kind)(
-        message, code=code, problems=problems
-    )
-
-
-def _plain(value: Any) -> Any:
-    """With NumPy's own string types and scalars in forms that can be written as JSON."""
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, bytes):
-        return value.decode()
-    if isinstance(value, np.ndarray | np.generic):
-        array = np.asarray(value)
-        return (
-            _plain(array.tolist())
-            if array.dtype.kind in "OSU"
-            else array.astype(array.dtype.newbyteorder("="))
-        )
-    return np.array(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _as_array(port: Port | None, value: Any) -> Array:
-    """The server's own reader converts what is not yet of the right type, so that the same values are refused."""
-    if port is None or port.datatype not in DATATYPES:
-        return np.empty(0)  # the server refuses it by name
-    datatype = DATATYPES[port.datatype]
-    if isinstance(value, np.ndarray) and not datatype.numpy.hasobject:
-        if value.dtype == datatype.numpy or np.can_cast(value.dtype, datatype.numpy) or not value.size:
-            return value.astype(datatype.numpy, copy=False)
-        if (
-            value.dtype.kind == "f"
-            and datatype.name == "FP32"
-            and np.abs(value).max() <= np.finfo(np.float32).max
-        ):
-            return value.astype(np.float32)
-    try:
-        text = write_value(_plain(value))
-    except (TypeError, UnicodeDecodeError) as error:
-        raise BadRequest(
-            f"Input {port.name!r} must be an array or nested lists of {datatype.name}: {error}."
-        ) from None
-    array = read_tensor(port.name, datatype, {"\0": 0}, text, [(0, len(text))])
-    return array.reshape(value.shape) if isinstance(value, np.ndarray) else array
-
-
-def _from_json(port: Port, value: Any) -> Any:
-    def tensor(nested: Any) -> Array:
-        return read_tensor(port.name, DATATYPES[port.datatype], nested, b"", [])
-
-    def mapping(entries: dict[str, Any]) -> dict[Any, Any]:
-        keys = entries if port.key_datatype == "BYTES" else map(int, entries)
-        return dict(zip(keys, tensor(list(entries.values())).tolist(), strict=True))
-
-    read = mapping if "map" in port.kind else tensor
-    return (
-        None if value is None else [read(item) for item in value] if "sequence" in port.kind else read(value)
-    )
+    if kind is WorkerDied and code != WorkerDied.code:
+        kind = OpserveError
+    return kind(message, code=code, problems=problems)

@@ -1,7 +1,6 @@
 """A model, in any form that the client takes, as the body of a request."""
 
 import contextlib
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
+from opserve.client_values import to_json
 from opserve.errors import BadRequest, OpserveError
 
 _CHUNK_BYTES = 1 << 20
@@ -32,13 +32,14 @@ def model_body(model: Any, progress: Callable[[int, int], None] | None = None) -
                 ) from None
         else:
             content = _serialised(model)
-            body = Body([content], {"content-length": str(len(content))}, isinstance(model, Mapping))
+            chunks = (content[at : at + _CHUNK_BYTES] for at in range(0, len(content), _CHUNK_BYTES))
+            body = Body(chunks, {"content-length": str(len(content))}, isinstance(model, Mapping))
         yield body._replace(chunks=_counted(body, progress)) if progress else body
 
 
 def _serialised(model: Any) -> bytes:
     if isinstance(model, Mapping):
-        return json.dumps(model, default=lambda array: array.tolist()).encode()
+        return to_json(dict(model), "The spec")
     proto = model.to_onnx() if hasattr(model, "to_onnx") else model
     if isinstance(proto, bytes | bytearray | memoryview):
         return bytes(proto)
@@ -50,6 +51,8 @@ def _serialised(model: Any) -> bytes:
 
 
 def _from_file(path: Path, files: contextlib.ExitStack) -> Body:
+    if path.exists() and not path.is_file():  # a pipe has no length to announce
+        raise BadRequest(f"{path} is not a regular file; give the path of an .onnx or .json file.")
     file, is_spec = files.enter_context(path.open("rb")), path.suffix.lower() == ".json"
     locations = [] if is_spec else _external_data(path)
     if not locations:

@@ -12,6 +12,7 @@ import typer
 from opserve.cli.options import show_problems
 from opserve.cli.serve import read_settings
 from opserve.errors import BadRequest, InvalidModel, NotFound
+from opserve.graph.report import suggest
 from opserve.logs import configure_logging, printable
 from opserve.serving.changes import Changes, refusal_report
 from opserve.serving.registry import Registry
@@ -98,14 +99,15 @@ def ops(
     exact = [op for op in known if op["name"] == name]
     chosen = exact or [op for op in known if (name or "").lower() in f"{op['domain']}.{op['name']}".lower()]
     if not chosen:
-        raise NotFound(f"No op matches {name!r}; `opserve ops` lists them.")
+        hint = suggest(name or "", [op["name"] for op in known], "`opserve ops` lists them.")
+        raise NotFound(f"No op matches {name!r}: {hint}")
     if as_json:
         typer.echo(json.dumps(chosen, indent=2))
         return
     for op in chosen:
-        summary = "" if exact else " ".join(op["doc"].split())[:60]
+        summary = "" if exact else _one_line(op["doc"])[:60]
         typer.echo(
-            printable(f"{op['name']:34} {op['domain']:14} {','.join(op['backends']):8} {summary}").rstrip()
+            printable(f"{op['name']:34} {op['domain']:14} {','.join(op['backends']):11} {summary}").rstrip()
         )
         if exact:
             _show_op(op)
@@ -152,10 +154,23 @@ def _show_report(file: Path, report: dict[str, Any]) -> None:
 
 def _show_op(op: dict[str, Any]) -> None:
     lines = ["", *op["doc"].strip().splitlines(), ""]
+    if "opsets" in op:
+        lines.append(
+            f"{'opsets':10}{op['opsets']['first']} to {op['opsets']['last']}; this is version {op['since']}"
+        )
     for side in ("inputs", "outputs", "attributes"):
         for entry in op[side]:
-            details = ", ".join(
-                f"{key}={value}" for key, value in entry.items() if key not in ("name", "doc")
+            notes = [
+                entry["type"],
+                *(flag for flag in ("optional", "variadic", "required") if entry.get(flag)),
+            ]
+            notes += [f"default {json.dumps(entry['default'])}"] if "default" in entry else []
+            lines.append(
+                f"{side[:-1]:10}{entry['name']} ({', '.join(notes)})  {_one_line(entry['doc'])}".rstrip()
             )
-            lines.append(f"{side[:-1]:10}{entry['name']}  {details}")
-    typer.echo("\n".join(map(printable, lines)))
+    lines += [f"{'type':10}{name}: {', '.join(types)}" for name, types in op["types"].items()]
+    typer.echo("\n".join(map(printable, [*lines, ""])))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

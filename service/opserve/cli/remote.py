@@ -69,6 +69,8 @@ def infer(
     token: Token = None,
 ) -> None:
     """Run a model, and print its outputs as JSON."""
+    if not inputs and sys.stdin.isatty():
+        raise BadRequest("Give the inputs, as in 'x=[[1, 2]]', or - to type a body.")
     request = _read_request(inputs or ["-"])
     with Client(url, token) as client:
         outputs = client.infer(
@@ -84,10 +86,16 @@ def _read_request(arguments: list[str]) -> dict[str, Any]:
         request = _read_value(first if first.lstrip().startswith(("{", "@")) else f"@{first}")
         if not isinstance(request, dict):
             raise BadRequest('The body must be a JSON object such as {"inputs": {"x": [[1, 2]]}}.')
-        return request if isinstance(request.get("inputs"), dict) else {"inputs": request}
+        if not isinstance(request.get("inputs"), dict):
+            return {"inputs": request}
+        if not isinstance(request.get("outputs"), list | str | None):
+            raise BadRequest('"outputs" must be a list of names.')
+        return request
     pairs = [argument.partition("=") for argument in arguments]
     if not all(equals for _, equals, _ in pairs):
         raise BadRequest("Give each input as NAME=JSON or NAME=@FILE, or one whole body.")
+    if len({name for name, _, _ in pairs}) < len(pairs):
+        raise BadRequest("An input is given twice; give each once.")
     return {"inputs": {name: _read_value(value) for name, _, value in pairs}}
 
 
@@ -98,10 +106,12 @@ def _read_value(text: str) -> Any:
             return json.loads(sys.stdin.buffer.read())
         if text.startswith("@"):
             path = Path(text[1:])
-            return np.load(path) if path.suffix == ".npy" else json.loads(path.read_bytes())
+            return np.load(path) if path.suffix.lower() == ".npy" else json.loads(path.read_bytes())
         return json.loads(text)
     except OSError as error:
         raise BadRequest(f"{error.filename} cannot be read ({error.strerror}); check the path.") from None
     except (ValueError, EOFError, RecursionError) as error:
         source = "Standard input" if text == "@-" else text.removeprefix("@")[:80]
-        raise BadRequest(f"{source} is not valid JSON or .npy data: {error}.") from None
+        if text.startswith("@"):
+            raise BadRequest(f"{source} is not valid JSON or .npy data: {error}.") from None
+        raise BadRequest(f"""{source} is not JSON ({error}); write text as 'name=["some text"]'.""") from None

@@ -1,0 +1,9 @@
+import pytest
+
+from opserve import Client
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.url) as opened:
+        yield opened
