@@ -1,0 +1,73 @@
+// Calls to the server. Paths are relative, so that the console works under a proxy's prefix.
+
+import { parseJson } from "./json.js";
+import { askForToken, storedToken, storeToken } from "./token.js";
+
+class ApiError extends Error {
+  constructor(message, status = 0, problems = []) {
+    super(message);
+    Object.assign(this, { status, problems });
+  }
+}
+
+// XMLHttpRequest, because fetch cannot report an upload's progress.
+function send(method, path, token, { body, signal, onProgress }) {
+  return new Promise((resolve, reject) => {
+    signal?.throwIfAborted();
+    const xhr = new XMLHttpRequest();
+    const abort = () => xhr.abort();
+    xhr.open(method, path);
+    xhr.responseType = "blob";
+    if (token) xhr.setRequestHeader("Authorization", `Bearer ${token}`);
+    if (onProgress) xhr.upload.onprogress = (event) => onProgress(event.loaded, event.total);
+    xhr.onload = () => resolve(xhr);
+    xhr.onerror = () => reject(new ApiError("The server cannot be reached; check that it is running."));
+    xhr.onabort = () => reject(signal?.reason);
+    xhr.onloadend = () => signal?.removeEventListener("abort", abort);
+    signal?.addEventListener("abort", abort);
+    xhr.send(body);
+  });
+}
+
+async function errorOf(reply) {
+  try {
+    const { error, problems } = JSON.parse(await reply.response.text());
+    if (error) return new ApiError(error, reply.status, problems);
+  } catch {
+    // Not JSON, so not from opserve.
+  }
+  return new ApiError(`A proxy in front of the server answered with status ${reply.status}.`, reply.status);
+}
+
+/** Resolves to the finished XMLHttpRequest, whose response is a Blob. Asks for a token for as long as it is refused. */
+export async function request(method, path, options = {}) {
+  let reply = await send(method, path, storedToken(), options);
+  for (let verdict = ""; reply.status === 401; verdict = "That token was refused. ") {
+    const variable = (await errorOf(reply)).message.match(/OPSERVE_\w+/)?.[0] ?? "token";
+    const token = await askForToken(`${verdict}Enter the server's ${variable}.`);
+    if (token === null) throw new ApiError(`This needs the server's ${variable}.`, 401);
+    reply = await send(method, path, token, options);
+    if (reply.status !== 401) storeToken(token);
+  }
+  if (reply.status >= 400) throw await errorOf(reply);
+  return reply;
+}
+
+export async function jsonOf(reply) {
+  return parseJson(await reply.response.text());
+}
+
+export async function getJson(path, signal) {
+  return jsonOf(await request("GET", path, { signal }));
+}
+
+/** Settles the admin token before a large body is sent. No model may be called "stats", so 404 means yes. */
+export async function becomeAdmin(signal) {
+  await request("GET", "models/stats/onnx", { signal }).catch((error) => {
+    if (error.status !== 404) throw error;
+  });
+}
+
+export function modelPath(name, version) {
+  return `models/${encodeURIComponent(name)}${version == null ? "" : `/versions/${encodeURIComponent(version)}`}`;
+}

@@ -1,0 +1,24 @@
+// Numbers and shapes, as people read them.
+
+const LOCALE = "en";
+
+function rounded(value) {
+  return value.toLocaleString(LOCALE, { maximumSignificantDigits: 3 });
+}
+
+function scaled(value, units) {
+  const power = Math.min(Math.floor(Math.log10(Math.max(value, 1)) / 3), units.length - 1);
+  return `${rounded(value / 1000 ** power)} ${units[power]}`;
+}
+
+export const duration = (microseconds) => scaled(microseconds, ["µs", "ms", "s"]);
+export const bytes = (size) => scaled(size, ["B", "kB", "MB", "GB"]);
+export const number = (value) => value.toLocaleString(LOCALE);
+export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const percent = (share) => (share > 0 && share < 0.0005 ? "<0.1%" : `${(share * 100).toFixed(1)}%`);
+export const shape = (sizes) => (sizes ? `[${sizes.map((size) => (size === -1 ? "?" : size)).join(", ")}]` : "any");
+
+/** Exporters name nodes like paths, so the end says the most. */
+export function tail(text, length) {
+  return text.length > length ? `…${text.slice(1 - length)}` : text;
+}

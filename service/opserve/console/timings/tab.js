@@ -1,0 +1,103 @@
+// The tab with a version's graph, stages and timings, and the selection that they share.
+
+import { getJson, modelPath, request } from "../lib/api.js";
+import { h, note, saveFile, show } from "../lib/dom.js";
+import { count, duration } from "../lib/format.js";
+import { live } from "../lib/live.js";
+import { errorBox } from "../lib/problems.js";
+import { GraphView } from "./graph.js";
+import { boxSelection, rowSelection, selectionView } from "./selection.js";
+import { stagesChart } from "./stages.js";
+import { TimingsTable } from "./table.js";
+
+function headline({ runs, run_us, replica, unavailable }) {
+  if (unavailable) return unavailable;
+  if (!runs) return "No run has been sampled yet. Send a request under Try it.";
+  return `${duration(run_us)} in nodes a run, from ${count(runs, "sampled run")} on ${replica}`;
+}
+
+class TimingsTab {
+  #timings = { nodes: [], ops: [] };
+  #graph = null;
+  #choose = null; // gives the selection from the latest timings
+
+  #drawing = h("section", { class: "card graph", "aria-label": "Graph" }, note("Drawing the graph…"));
+  #selection = h("section", { class: "card selection", "aria-label": "Selection", tabindex: 0 });
+  #stages = h("section", { class: "card", "aria-label": "Stages" });
+  #headline = h("span", { class: "muted grow" });
+  #failure = h("div", { class: "slot" });
+  #table = new TimingsTable((row) => this.#select((timings) => rowSelection(timings, row)));
+
+  constructor(model, signal) {
+    this.model = model;
+    this.signal = signal;
+    this.path = modelPath(model.name, model.version);
+    const isLive = h("input", { type: "checkbox", checked: true });
+    const isWanted = () => isLive.checked && !this.element.hidden;
+    this.feed = live(`${this.path}/timings`, signal, (timings) => this.#update(timings), isWanted);
+    const actions = h(
+      "div", { class: "row" },
+      this.#headline,
+      h("label", { class: "row" }, isLive, "Live"),
+      h("button", { onclick: () => this.#attempt(this.#saveTrace()), title: "Opens in Perfetto" }, "Save trace"),
+      h("button", { onclick: () => this.#attempt(this.#reset()) }, "Reset"),
+    );
+    this.element = h(
+      "div", { class: "timings" },
+      h("div", { class: "stack" }, this.#drawing, this.#selection),
+      h("div", { class: "stack" }, actions, this.feed.errors, this.#failure, this.#stages, this.#table.element),
+    );
+    this.#draw();
+  }
+
+  async #draw() {
+    try {
+      const drawing = await getJson(`${this.path}/graph`, this.signal);
+      this.#graph = new GraphView(drawing, (box) => this.#select((timings) => boxSelection(timings, box)));
+      show(this.#drawing, this.#graph.element);
+      this.#update(this.#timings);
+    } catch (error) {
+      show(this.#drawing, errorBox(error, error.status !== 413 && (() => this.#draw())));
+    }
+  }
+
+  #update(timings) {
+    this.#timings = timings;
+    show(this.#headline, headline(timings));
+    show(this.#stages, stagesChart(timings));
+    this.#table.update(timings);
+    this.#graph?.colour(timings.nodes);
+    this.#showSelection();
+  }
+
+  #select(choose) {
+    this.#choose = choose;
+    this.#showSelection();
+    this.#graph?.reveal();
+    this.#table.reveal();
+  }
+
+  #showSelection() {
+    const selection = this.#choose?.(this.#timings);
+    show(this.#selection, selectionView(selection));
+    this.#graph?.highlight(selection);
+    this.#table.highlight(selection);
+  }
+
+  async #saveTrace() {
+    const reply = await request("GET", `${this.path}/timings?format=trace`);
+    saveFile(`${this.model.name}-${this.model.version}-trace.json`, reply.response);
+  }
+
+  async #reset() {
+    await request("DELETE", `${this.path}/timings`);
+    await this.feed.refresh();
+  }
+
+  #attempt(work) {
+    show(this.#failure);
+    work.catch((error) => show(this.#failure, errorBox(error)));
+  }
+}
+
+export const timingsTab = (model, signal) => new TimingsTab(model, signal).element;
