@@ -2,11 +2,12 @@
 
 import json
 import re
+import shlex
 
 import pytest
 
 from support.models import parse
-from support.servers import run_cli
+from support.servers import ROOT, run_cli
 from support.timings import sampled
 
 
@@ -56,6 +57,16 @@ def test_the_top_op_types_of_one_version(timings):
 
 def test_json_is_the_servers_own(timings, op_server):
     assert json.loads(timings("--json"))["nodes"] == sampled(op_server, "shown")["nodes"]
+
+
+def test_the_manual_has_working_commands_and_names_every_field(timings, op_server):
+    manual = (ROOT / "docs/timings.md").read_text()
+    commands = re.findall(r"^opserve timings minilm(.*)$", manual, re.MULTILINE)
+    assert commands
+    for arguments in commands:
+        assert "Nap" in timings(*shlex.split(arguments))
+    report = sampled(op_server, "shown")
+    assert [field for field in (*report, *report["nodes"][0]) if f"`{field}`" not in manual] == []
 
 
 def test_an_unknown_model_is_a_message(op_server):

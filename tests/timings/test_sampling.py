@@ -44,7 +44,9 @@ def test_later_runs_are_sampled_and_not_all_of_them(server):
     wait_for(shows_the_latest_shape)
 
 
-@pytest.mark.parametrize("requests", [600, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "requests", [600, pytest.param(20_000, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
+)
 def test_memory_and_disk_stay_flat(start_server, tmp_path, requests):
     (tmp_path / "scratch").mkdir()
     server = start_server(env={"TMPDIR": str(tmp_path / "scratch")})

@@ -160,8 +160,29 @@ def test_doubly_named_nodes_are_served(server):
 def test_a_model_that_kills_the_loader(server):
     lowest = np.iinfo(np.int32).min
     graph = "(int32[1] x) => (int32[1] y) { h = Div(a, b) y = Add(x, h) }"
-    assert refusal(server, parse(graph, a=np.int32([lowest]), b=np.int32([-1])))
+    [problem] = refusal(server, parse(graph, a=np.int32([lowest]), b=np.int32([-1])))
+    assert problem["code"] == "load_crashed"
     assert validate(server, parse(RELU))["valid"]
+
+
+def test_a_model_whose_trial_run_never_ends(start_server):
+    graph = """(float[1] x) => (float[1] y) <bool yes = {1}> {
+        y = Loop("", yes, x) <body = b (int64 i, bool go, float[1] s) => (bool on, float[1] t) {
+            on = Identity(go) t = Neg(s)
+        }>
+    }"""
+    [problem] = refusal(start_server("--load-timeout-s", 4), parse(graph))
+    assert problem["code"].endswith("_timeout")
+    assert "endless Loop" in problem["message"]
+
+
+def test_made_up_input_that_does_not_suit_is_a_warning(server):
+    model = parse("(float[N] x) => (float[7,13] y) { [fold] y = Reshape(x, shape) }", shape=[7, 13])
+    report = validate(server, model)
+    assert report["valid"]
+    [problem] = report["problems"]
+    assert (problem["severity"], problem["code"], problem["node"]) == ("warning", "trial_failed", "fold")
+    assert "example" in problem["message"]
 
 
 def test_the_report_on_a_good_model(server):

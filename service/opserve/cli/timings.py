@@ -1,6 +1,7 @@
 """`opserve timings`: where a model's time goes, as a table with bars."""
 
 import json
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -14,8 +15,8 @@ from opserve.cli.options import DEFAULT_URL, Token, Url
 from opserve.client import Client
 from opserve.logs import printable
 
-_BAR_WIDTH = 16
 _WIDTH_IN_A_PIPE = 160
+_WIDE = 120  # a narrower terminal gets fewer figures, which leaves room for the names
 
 Report = dict[str, Any]
 
@@ -23,6 +24,31 @@ Report = dict[str, Any]
 class Grouping(StrEnum):
     node = "node"
     op = "op"
+
+
+@dataclass(frozen=True)
+class _View:
+    by: Grouping
+    top: int
+    wide: bool
+
+    def table(self, figures: list[str], rows: int) -> Table:
+        return Table(
+            *([Column("node", overflow="fold")] if self.by is Grouping.node else []),
+            Column("op", no_wrap=True, max_width=32 if self.wide or self.by is Grouping.op else 12),
+            *(Column(header, justify="right", no_wrap=True) for header in figures),
+            Column(width=16 if self.wide else 8),
+            box=None,
+            caption=f"and {rows - self.top} more: raise --top to see them" if rows > self.top else None,
+            caption_justify="left",
+        )
+
+    def labels(self, row: Report) -> list[Text]:
+        op = Text(printable(row["op"]))
+        if self.by is Grouping.op:
+            return [op]
+        fused = f" [{len(row['sources'])} fused]" if len(row["sources"]) > 1 else ""
+        return [Text.assemble(printable(row["name"]), (fused, "dim")), op]
 
 
 def timings(
@@ -48,7 +74,8 @@ def timings(
     for report in reports:
         console.print(_headline(name, report))
     if all(report["runs"] for report in reports):
-        table = _shares(reports[0], by, top) if compare is None else _changes(*reports, by=by, top=top)
+        view = _View(by, top, console.width >= _WIDE)
+        table = _shares(view, *reports) if compare is None else _changes(view, *reports)
         console.line()
         console.print(table)
     if all(report["batch_rows"]["count"] for report in reports):
@@ -65,31 +92,33 @@ def _headline(name: str, report: Report) -> str:
     return f"{title}: {_time(report['run_us'])} a run in nodes, over {report['runs']} sampled runs"
 
 
-def _shares(report: Report, by: Grouping, top: int) -> Table:
-    rows = report[f"{by}s"]
-    table = _table(by, ["count", "mean", "p50", "p99", "share"], hidden=len(rows) - top)
-    for row in rows[:top]:
-        times = (_time(row[key]) for key in ("mean_us", "p50_us", "p99_us"))
+def _shares(view: _View, report: Report) -> Table:
+    rows = report[f"{view.by}s"]
+    headers = ["count", "mean", "p50", "p99", "share"] if view.wide else ["mean", "p99", "share"]
+    table = view.table(headers, len(rows))
+    for row in rows[: view.top]:
+        cells = {figure: _time(row[f"{figure}_us"]) for figure in ("mean", "p50", "p99")}
+        cells |= {"count": str(row["count"]), "share": f"{row['share']:.1%}"}
         bar = Bar(rows[0]["share"] or 1, 0, row["share"], color="cyan")
-        table.add_row(*_labels(row, by), str(row["count"]), *times, f"{row['share']:.1%}", bar)
+        table.add_row(*view.labels(row), *(cells[header] for header in headers), bar)
     return table
 
 
-def _changes(before: Report, after: Report, *, by: Grouping, top: int) -> Table:
+def _changes(view: _View, before: Report, after: Report) -> Table:
     """Time per run, with the largest changes first. Bars grow left for less time and right for more."""
-    key = "name" if by is Grouping.node else "op"
-    old, new = ({row[key]: row for row in report[f"{by}s"]} for report in (before, after))
+    key = "name" if view.by is Grouping.node else "op"
+    old, new = ({row[key]: row for row in report[f"{view.by}s"]} for report in (before, after))
     rows = old | new
     changes = {name: _run_us(new, name) - _run_us(old, name) for name in rows}
     largest = max(map(abs, changes.values()), default=0) or 1
     headers = [f"version {before['version']}", f"version {after['version']}", "change"]
-    table = _table(by, headers, hidden=len(rows) - top)
-    for name, change in sorted(changes.items(), key=lambda item: -abs(item[1]))[:top]:
+    table = view.table(headers, len(rows))
+    for name, change in sorted(changes.items(), key=lambda item: -abs(item[1]))[: view.top]:
         times = (_time(side[name]["run_us"]) if name in side else "-" for side in (old, new))
         begin, end = sorted((largest, largest + change))
         bar = Bar(2 * largest, begin, end, color="red" if change > 0 else "green")
         table.add_row(
-            *_labels(rows[name], by), *times, f"{'+' if change >= 0 else '-'}{_time(abs(change))}", bar
+            *view.labels(rows[name]), *times, f"{'+' if change >= 0 else '-'}{_time(abs(change))}", bar
         )
     return table
 
@@ -107,28 +136,6 @@ def _stages(reports: list[Report]) -> Table:
         table.add_row(stage, *(_time(report["stages"][stage][f"{figure}_us"]) for report, figure in columns))
     table.add_row("rows in a run", *(f"{report['batch_rows'][figure]:g}" for report, figure in columns))
     return table
-
-
-def _table(by: Grouping, figures: list[str], hidden: int) -> Table:
-    labels = ["node", "op"] if by is Grouping.node else ["op"]
-    return Table(
-        *(Column(label, overflow="fold") for label in labels),
-        *(Column(header, justify="right", no_wrap=True) for header in figures),
-        Column(width=_BAR_WIDTH),
-        box=None,
-        padding=(0, 1),
-        caption=f"and {hidden} more: raise --top to see them" if hidden > 0 else None,
-        caption_justify="left",
-    )
-
-
-def _labels(row: Report, by: Grouping) -> list[Text]:
-    if by is Grouping.op:
-        return [Text(printable(row["op"]))]
-    name = Text(printable(row["name"]))
-    if len(row["sources"]) > 1:
-        name.append(f" [{len(row['sources'])} fused]", style="dim")
-    return [name, Text(printable(row["op"]))]
 
 
 def _time(microseconds: float) -> str:
