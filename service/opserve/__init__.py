@@ -1,4 +1,4 @@
-"""An ONNX inference server, its client and its graph builder. The names here are all of its Python interface."""
+"""An ONNX inference server, its client and its graph builder. `__all__` is the whole Python interface."""
 
 import importlib
 import os

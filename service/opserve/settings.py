@@ -33,25 +33,28 @@ _Several = NoDecode, BeforeValidator(_split_on_commas)
 class ServerSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="OPSERVE_", env_ignore_empty=True, protected_namespaces=())
 
-    host: str = Field("127.0.0.1", description="The address to listen on.")
-    port: int = Field(DEFAULT_PORT, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(
+        default=DEFAULT_PORT, ge=0, le=65535, description="The port to listen on; 0 takes a free one."
+    )
     store: str = Field(
-        "opserve-store", description="Where uploads are kept: a folder, or s3://bucket/prefix."
+        default="opserve-store", description="Where uploads are kept: a folder, or s3://bucket/prefix."
     )
     models: Annotated[list[Path], *_Several] = Field(
-        [], description="A read-only folder of models. Repeatable."
+        default=[], description="A read-only folder of models. Repeatable."
     )
     model_name: str | None = Field(
-        None, description="The name for a --models folder that is itself one model."
+        default=None, description="The name for a --models folder that is itself one model."
     )
     ops: Annotated[list[str], *_Several] = Field(
-        [], description="A Python file, module or shared library of custom ops. Repeatable."
+        default=[], description="A Python file, module or shared library of custom ops. Repeatable."
     )
     allow_kernels: bool = Field(
-        False, description="Accept models with OpenCL kernels, which are native code."
+        default=False, description="Accept models with OpenCL kernels, which are native code."
     )
     allowed_hosts: Annotated[list[str], *_Several] = Field(
-        [], description="A host name, such as a proxy's, that requests and web pages may use. Repeatable."
+        default=[],
+        description="A host name, such as a proxy's, that requests and web pages may use. Repeatable.",
     )
     threads: int = Field(
         default_factory=usable_cores,
@@ -64,30 +67,30 @@ class ServerSettings(BaseSettings):
         description="Versions that stay loaded; by default one for each 128 MiB of memory, up to 256.",
     )
     idle_unload_s: float = Field(
-        300, gt=0, description="Idle time that unloads a version other than the default."
+        default=300, gt=0, description="Idle time that unloads a version other than the default."
     )
-    max_body_mb: int = Field(128, ge=1, le=4096, description="The largest inference request, in MiB.")
-    max_upload_mb: int = Field(8192, ge=1, description="The largest upload, in MiB.")
-    max_connections: int = Field(4096, ge=1, description="Open connections; further ones get 503.")
+    max_body_mb: int = Field(default=128, ge=1, le=4096, description="The largest inference request, in MiB.")
+    max_upload_mb: int = Field(default=8192, ge=1, description="The largest upload, in MiB.")
+    max_connections: int = Field(default=4096, ge=1, description="Open connections; further ones get 503.")
     client_timeout_s: float = Field(
-        30, gt=0, description="How long a client may stall in a request or reply."
+        default=30, gt=0, description="How long a client may stall in a request or reply."
     )
     load_timeout_s: float = Field(
-        120, gt=0, description="Time to load or build a model. A trial run gets an eighth of it."
+        default=120, gt=0, description="Time to load or build a model. A trial run gets an eighth of it."
     )
     shutdown_delay_s: float = Field(
-        0,
+        default=0,
         ge=0,
         description="How long to go on accepting requests after SIGTERM, for a load balancer to notice.",
     )
     replica: str = Field(default_factory=socket.gethostname, description="This server's name in statistics.")
-    log_format: Literal["text", "json"] = Field("text", description="How log lines are written.")
+    log_format: Literal["text", "json"] = Field(default="text", description="How log lines are written.")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
-        "info", description="debug logs every request; info, those that fail or change something."
+        default="info", description="debug logs every request; info, those that fail or change something."
     )
-    sample_timings: bool = Field(True, description="Profile a sample of runs, op by op.")
+    sample_timings: bool = Field(default=True, description="Profile a sample of runs, op by op.")
     direct_inference: bool = Field(
-        True, description="Answer inference on the connection, without an ASGI task."
+        default=True, description="Answer inference on the connection, without an ASGI task."
     )
 
     # No flags for these: a command line is visible to every user of the machine.
@@ -112,22 +115,32 @@ class ModelSettings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
-    default_version: int | None = Field(None, ge=0, description="What a request without a version gets.")
-    batching: Literal["auto", "on", "off"] = "auto"
-    max_batch_rows: int | None = Field(None, ge=1, le=2**31, description="Rows in one run.")
-    max_delay_ms: int | float = Field(0, ge=0, le=60_000, description="How long a batch may wait to fill.")
-    padding_mask: str | Literal[False] | None = Field(None, description="The input that allows padding.")
-    max_queue: int = Field(1024, ge=1, le=2**31, description="Requests that may wait.")
-    timeout_ms: int = Field(60_000, ge=1, le=2**31, description="The deadline for queue and run together.")
-    instances: int | None = Field(None, ge=1, le=MAX_INSTANCES, description="Runs at once.")
-    threads: int | None = Field(None, ge=1, le=1024, description="Threads for each run.")
-    memory_mb: int | None = Field(None, ge=1, le=2**31, description="The worker's memory limit, in MiB.")
-    providers: list[str] = Field(
-        ["CPUExecutionProvider"], min_length=1, description="In order of preference."
+    default_version: int | None = Field(
+        default=None, ge=0, description="What a request without a version gets."
     )
-    labels: dict[str, list[str]] | None = Field(None, description="Class names by output.")
+    batching: Literal["auto", "on", "off"] = "auto"
+    max_batch_rows: int | None = Field(default=None, ge=1, le=2**31, description="Rows in one run.")
+    max_delay_ms: int | float = Field(
+        default=0, ge=0, le=60_000, description="How long a batch may wait to fill."
+    )
+    padding_mask: str | Literal[False] | None = Field(
+        default=None, description="The input that allows padding."
+    )
+    max_queue: int = Field(default=1024, ge=1, le=2**31, description="Requests that may wait.")
+    timeout_ms: int = Field(
+        default=60_000, ge=1, le=2**31, description="The deadline for queue and run together."
+    )
+    instances: int | None = Field(default=None, ge=1, le=MAX_INSTANCES, description="Runs at once.")
+    threads: int | None = Field(default=None, ge=1, le=1024, description="Threads for each run.")
+    memory_mb: int | None = Field(
+        default=None, ge=1, le=2**31, description="The worker's memory limit, in MiB."
+    )
+    providers: list[str] = Field(
+        default=["CPUExecutionProvider"], min_length=1, description="In order of preference."
+    )
+    labels: dict[str, list[str]] | None = Field(default=None, description="Class names by output.")
     example: dict[str, Any] | None = Field(
-        None, description="A valid /infer body, for trial runs and probes."
+        default=None, description="A valid /infer body, for trial runs and probes."
     )
 
     @classmethod

@@ -30,7 +30,7 @@ class Access:
         host = headers.get(b"host", b"localhost").decode("latin-1")
         if not self._knows(_host_name(host)):
             raise Forbidden(
-                f"The host name {host[:100]!r} is not this server's; if it is a proxy's, add it to --allowed-hosts.",
+                f"The host name {host[:100]!r} is not this server's; add a proxy's to --allowed-hosts.",
                 code="unknown_host",
             )
         origin = headers.get(b"origin", b"").decode("latin-1")
@@ -41,7 +41,7 @@ class Access:
             foreign = embedded and headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site")
         if foreign:
             raise Forbidden(
-                "Web pages of other origins may not use this server; to admit one, add its host to --allowed-hosts.",
+                "Web pages of other origins may not use this server; --allowed-hosts admits one.",
                 code="foreign_origin",
             )
 

@@ -16,11 +16,11 @@ from starlette.types import Message, Receive, Scope, Send
 from opserve.api import openapi
 from opserve.api.inference import Inference, is_inference
 from opserve.api.replies import JsonResponse, error_response, given_request_id, log_request, new_request_id
-from opserve.api.routes import catalogue, changes, metrics, models, protocol
+from opserve.api.routes import catalogue, changes, console, metrics, models, protocol
 from opserve.api.routes.common import Parts
 from opserve.errors import BadRequest, NotFound, OpserveError
 
-_ROUTERS = (
+ROUTERS = (
     models.user,
     models.admin,
     changes.admin,
@@ -29,6 +29,8 @@ _ROUTERS = (
     protocol.user,
     protocol.admin,
     metrics.user,
+    console.user,
+    console.public,
 )
 _NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
@@ -71,7 +73,7 @@ class Gate:
 def create_api(parts: Parts) -> FastAPI:
     api = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=_NO_TELEMETRY)
     api.state.parts = parts
-    for router in _ROUTERS:
+    for router in ROUTERS:
         api.include_router(router)
     api.exception_handler(OpserveError)(_expected)
     api.exception_handler(RequestValidationError)(_bad_parameter)

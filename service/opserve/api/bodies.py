@@ -39,7 +39,7 @@ async def save_body(request: Request, path: Path, limit: int, remedy: str) -> No
 
 
 async def save_model(request: Request, folder: Path, limit: int) -> None:
-    """Leaves the model in `folder` under its usual name, with any external data where the model expects it."""
+    """Leaves the model in `folder` under its usual name, and external data where the model expects it."""
     remedy = "raise --max-upload-mb"
     media_type, options = parse_options_header(request.headers.get("content-type"))
     if media_type != b"multipart/form-data":

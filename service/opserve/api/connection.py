@@ -7,13 +7,14 @@ Any other goes to the ASGI application, which has the same checks and the same d
 from typing import Any, ClassVar
 from urllib.parse import unquote
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from opserve.api.inference import Head, HttpCall, Inference
 from opserve.api.patience import MAX_HEAD_BYTES, PatientProtocol, head_too_large
 from opserve.errors import OpserveError
 
-_NEEDS_UVICORN = {b"expect", b"transfer-encoding", b"upgrade"}
+_NEEDS_UVICORN = {b"expect", b"transfer-encoding"}
 _JOINED_BYTES = 16 << 10  # a shorter body is cheaper to copy than to write by itself
 
 
@@ -50,6 +51,25 @@ class Connection(PatientProtocol):
             call.cancel()
         super().connection_lost(exc)
 
+    def parse(self, data: bytes) -> None:
+        if self.timeout_keep_alive_task:
+            self._unset_keepalive_if_required()
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserError:
+                return self.send_400_response("")
+            except httptools.HttpParserUpgrade as upgrade:
+                if self.parser.get_method() == b"CONNECT":
+                    return self.send_400_response("")
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+
+    def _head_without_upgrade(self) -> bytes:
+        """Java's client offers HTTP/2 by default, and the parser then takes the body for that protocol."""
+        fields = (b"%b: %b\r\n" % field for field in self._fields if field[0].lower() != b"upgrade")
+        return b"%b %b HTTP/1.1\r\n%b\r\n" % (self.parser.get_method(), self.url, b"".join(fields))
+
     def on_message_begin(self) -> None:
         self.receiving = self.in_head = True
         self.url = b""
@@ -59,8 +79,10 @@ class Connection(PatientProtocol):
         self._fields.append((name, value))
 
     def on_headers_complete(self) -> None:
-        self.head_complete()
         parser, cycle = self.parser, self.cycle
+        if parser.should_upgrade():
+            return
+        self.head_complete()
         url, fields, head = self._admitted
         if url != self.url or fields != self._fields:  # a client mostly repeats its last request's
             if len(self.url) + sum(len(name) + len(value) for name, value in self._fields) > MAX_HEAD_BYTES:
@@ -93,7 +115,7 @@ class Connection(PatientProtocol):
         if call := self._incoming:
             self._incoming = None
             call.start()
-        else:
+        elif not self.in_head:
             super().on_message_complete()
 
     def _admit(self) -> Head | None:

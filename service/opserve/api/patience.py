@@ -68,12 +68,15 @@ class PatientProtocol(HttpToolsProtocol):
             )
         self._bytes_in += len(data)
         was_in_head = self.in_head
-        super().data_received(data)
+        self.parse(data)
         if self.in_head:
             self._head_bytes = self._head_bytes + len(data) if was_in_head and self._head_bytes else 1
             if self._head_bytes > MAX_HEAD_BYTES:
                 self.refuse(head_too_large())
         return None
+
+    def parse(self, data: bytes) -> None:
+        super().data_received(data)
 
     def head_complete(self) -> None:
         self.in_head, self._head_bytes, self._allowance = False, 0, math.inf

@@ -53,7 +53,7 @@ def new_request_id() -> bytes:
 def log_request(
     method: str, path: str, status: int, request_id: bytes, seconds: float, changes: bool = False
 ) -> None:
-    """Never an error's message, which may quote a tensor. An overloaded server has no time to log each 503."""
+    """Never an error's message, which may quote a tensor. Under overload there is no time to log 503s."""
     notable = changes or (status >= 400 and status != 503)
     level = logging.WARNING if status == 500 else logging.INFO if notable else logging.DEBUG
     if log.isEnabledFor(level):

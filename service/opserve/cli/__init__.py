@@ -21,7 +21,9 @@ def main() -> None:
     from opserve.cli.options import show_error, show_version
     from opserve.errors import OpserveError
 
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
     app.callback()(show_version)
     for name in [name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS:
         app.command(name)(getattr(importlib.import_module(f"opserve.cli.{_COMMANDS[name]}"), name))

@@ -3,7 +3,6 @@
 import inspect
 import signal
 import sys
-import typing
 from typing import Annotated, Any
 
 import typer
@@ -14,6 +13,8 @@ from opserve.errors import BadRequest
 from opserve.logs import configure_logging
 from opserve.settings import ServerSettings
 from opserve.worker.forks import Forks
+
+_METAVARS = {"models": "DIR", "ops": "PATH", "allowed_hosts": "NAME", "store": "DIR|URL"}
 
 
 def serve(**flags: Any) -> None:
@@ -45,9 +46,9 @@ def read_settings(**flags: Any) -> ServerSettings:
 def _as_flag(name: str, field: FieldInfo) -> inspect.Parameter:
     """Left at None unless given, so that the variable or the default applies."""
     kind: Any = field.annotation
-    shown = False if field.default_factory or field.default in (None, []) else str(field.default).lower()
-    option = typer.Option(help=field.description, show_default=shown)
-    annotation = Annotated[typing.Optional[kind], option]  # type: ignore[valid-type]  # noqa: UP045
+    shown = "" if field.default_factory or not field.default else f" Default: {str(field.default).lower()}."
+    option = typer.Option(help=f"{field.description}{shown}", show_default=False, metavar=_METAVARS.get(name))
+    annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

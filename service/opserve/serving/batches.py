@@ -1,20 +1,21 @@
 """What the scheduler handles: jobs, the batches that they run in, and what a batch costs."""
 
 import math
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from opserve.errors import OpserveError
 from opserve.run_profile import RunProfile
 from opserve.values import Values
-from opserve.worker.merging import Verdict, merge
+from opserve.worker.merging import Place, Verdict, merge
 
 LATENCY_TARGET_SECONDS = 0.05
 MAX_BATCH_BYTES = 4 << 20  # of input: past the caches, a larger batch is only slower
 
 
 class Job:
-    """One request, or some rows of one. Once settled it is `done`, and has a `result` unless it was cancelled."""
+    """One request, or some rows of one. Once `done`, it has a `result` unless it was cancelled."""
 
     inputs: Values
     outputs: tuple[str, ...]
@@ -87,23 +88,33 @@ class Batch:
             return self.jobs[0].inputs
         return merge(self.verdict, [job.inputs for job in self.jobs], self.length)
 
-    def place_of(self, index: int) -> tuple[int, int, int]:
-        job = self.jobs[index]
-        start = sum(earlier.rows for earlier in self.jobs[:index])
-        return start, start + job.rows, job.length
+    def sample_places(self, turn: int) -> list[Place]:
+        """The members that a re-check would run alone: one from each end, since mixing may go one way."""
+        if len(self.jobs) == 1:
+            return []
+        depth = turn % min(len(self.jobs) // 2, 4)
+        early, late = self.jobs[depth], self.jobs[-1 - depth]
+        start = sum(job.rows for job in self.jobs[:depth])
+        stop = self.run.rows - sum(job.rows for job in self.jobs[len(self.jobs) - depth :])
+        return [(start, start + early.rows, early.length), (stop - late.rows, stop, late.length)]
 
 
 class Cost:
     """Run time for each byte of input, so that long rows count for more than short ones."""
 
     def __init__(self, seconds: float = 0, size: int = 0) -> None:
-        self._per_byte = seconds / size if size else 0.0
-        self._quickest = seconds
+        self._recent: deque[float] = deque(maxlen=4)
+        self._per_byte = 0.0
+        self._smallest = math.inf
+        self._quickest = 0.0
+        self.record(seconds, size)
 
     def record(self, seconds: float, size: int) -> None:
-        if size:
-            self._per_byte += 0.3 * (seconds / size - self._per_byte) if self._per_byte else seconds / size
-            self._quickest = min(seconds, self._quickest * 1.02 or seconds)
+        if size and seconds:
+            self._recent.append(seconds / size)
+            self._per_byte = min(self._recent)  # one run that was held up says nothing about the next
+            self._smallest = min(self._smallest, size)
+            self._quickest = min(seconds, max(self._quickest, self._per_byte * self._smallest))
 
     def seconds(self, size: int) -> float:
         return max(self._quickest, self._per_byte * size)

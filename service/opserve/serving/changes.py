@@ -63,7 +63,7 @@ class Changes:
         return ModelSettings()
 
     async def publish(self, name: str, folder: Path, *, activate: bool) -> Published:
-        """Stores and serves the model in `folder`. The worker that validates it is the one that then serves."""
+        """Stores and serves the model in `folder`. The worker that validates it goes on to serve it."""
         registry, settings = self._registry, await self.settings_for(name)
         async with self._slots:
             loaded = await self._workshop.load(folder / MODEL_FILE, settings)

@@ -57,7 +57,7 @@ class DataPlane:
 
 
 class Call(Job):
-    """A transport feeds it the body and starts it. It then hears `succeeded` or `failed` once, unless it cancels."""
+    """A transport feeds and starts it, and then hears `succeeded` or `failed` once, unless it cancels."""
 
     version: Version | None = None
     stages = (0.0, 0.0, 0.0, 0.0)  # seconds, in the order of statistics.STAGES
@@ -120,7 +120,7 @@ class Call(Job):
         outputs = self.result
         self.result = self._runner = None
         if self._finished:
-            return
+            return None
         if not isinstance(outputs, dict):
             return self._fail(outputs)
         try:
@@ -221,7 +221,8 @@ class Call(Job):
         return body, json_length, None, began
 
     def _timings(self) -> dict[str, Any]:
-        assert self.run and self.version
+        assert self.run
+        assert self.version
         if self.run.profile:
             return {"nodes": describe_run(self.run.profile), "batch_rows": self.run.rows}
         reason = self.version.timings_unavailable or "This run was too long to profile."
@@ -231,7 +232,8 @@ class Call(Job):
         self, body: bytes, json_length: int | None, encoding: str | None, encode_began: float
     ) -> None:
         run, now, arrived = self.run, monotonic(), self.arrived
-        assert run and self.version
+        assert run
+        assert self.version
         self._finished = True
         self.stages = stages = (
             arrived - self._began,

@@ -54,7 +54,7 @@ class Model:
             if old and old is not version and old.runner and not await self._starts(version):
                 version.close()
                 versions[number] = old
-        default = versions[wanted.default] if wanted.default in versions else None
+        default = None if wanted.default is None else versions.get(wanted.default)
         previous = self.default
         if previous and default and self._protects(previous, versions):
             if not await self._starts(default):

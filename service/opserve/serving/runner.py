@@ -1,4 +1,4 @@
-"""Keeps one loaded model version running: feeds its worker from the scheduler, and replaces a worker that dies."""
+"""Keeps one model version running: feeds its worker from the scheduler, and replaces a worker that dies."""
 
 import asyncio
 import logging
@@ -127,7 +127,8 @@ class Runner:
             how = describe_exit(status)
             log.warning("The worker ended with %s, and is being restarted.", how, extra=self._labels)
             error = WorkerDied(
-                f"The model's worker ended with {how} on this request; check the input for what the model cannot handle, such as an empty batch."
+                f"The model's worker ended with {how} on this request; check the input for what "
+                "the model cannot handle, such as an empty batch."
             )
             # Somebody may have killed the worker while an innocent request was in it.
             self.scheduler.crash(error, tolerated=int(status in _SIGNALS_FROM_OUTSIDE))
@@ -153,7 +154,7 @@ class Runner:
         self._advance(monotonic())
 
     def _advance(self, now: float) -> None:
-        """Starts what can start, and only then answers, so that the worker is busy while replies are written."""
+        """Starts runs before it answers, so that the worker is busy while replies are written."""
         scheduler = self.scheduler
         while self._free and (batch := scheduler.take(now)):
             self._dispatch(batch)
@@ -170,10 +171,9 @@ class Runner:
     def _dispatch(self, batch: Batch) -> None:
         lane = self._free[-1]
         lane.number += 1
-        count = len(batch.jobs)
-        member = batch.place_of(lane.number % count) if count > 1 else None
+        members = batch.sample_places(lane.number)
         try:
-            lane.mailbox.send((lane.number, batch.outputs, batch.wants_profile, member), batch.inputs())
+            lane.mailbox.send((lane.number, batch.outputs, batch.wants_profile, members), batch.inputs())
         except OpserveError as error:
             self.scheduler.fail(batch, error)
             return
@@ -242,7 +242,7 @@ class Runner:
         self._advance(now)
 
     def _stop_needless_runs(self, now: float) -> None:
-        """The runtime stops only between nodes. A worker stuck inside one is killed at the model's deadline."""
+        """A run stops only between nodes. A worker stuck inside one is killed at the model's deadline."""
         for lane in self._lanes:
             if (batch := lane.batch) is None:
                 continue

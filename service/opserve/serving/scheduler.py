@@ -44,7 +44,7 @@ class Scheduler:
             self.waiting and self._waiting_bytes + size > MAX_QUEUE_BYTES
         ):
             raise Unavailable(
-                f"The model's queue is full, with {self.waiting} requests; try again shortly, or add replicas.",
+                f"The model's queue is full, with {self.waiting} requests; try again or add replicas.",
                 code="queue_full",
             )
 
@@ -80,7 +80,8 @@ class Scheduler:
         if not batch.is_merged:
             return self._settle(batch.jobs[0], outputs, batch)
         verdict = self.verdict
-        if batch.verdict is not verdict or misshapen_output(verdict, outputs, batch.run.rows, batch.length):
+        trusted = batch.verdict is verdict and verdict.enabled
+        if not trusted or misshapen_output(verdict, outputs, batch.run.rows, batch.length):
             return self._retry_whole_and_alone(batch)
         start = 0
         for job in batch.jobs:
@@ -272,7 +273,7 @@ class Scheduler:
         assert job.split
         job.split.rows_answered += last.rows
         if job.split.rows_answered < job.rows:
-            return
+            return None
         parts = job.split.parts
         try:
             joined = {name: self._joined(name, [part.result for part in parts]) for name in job.outputs}
@@ -297,5 +298,6 @@ class Scheduler:
 
 def deadline_exceeded(seconds: float) -> DeadlineExceeded:
     return DeadlineExceeded(
-        f"The request was not answered within its deadline of {seconds * 1000:.0f} ms; send less, or raise timeout_ms."
+        f"The request was not answered within its deadline of {seconds * 1000:.0f} ms; "
+        "send less, or raise timeout_ms."
     )

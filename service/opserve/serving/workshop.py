@@ -21,6 +21,7 @@ from opserve.worker.messages import (
     BuildSpec,
     CopyModel,
     Done,
+    DrawModel,
     ExportSpec,
     FindModel,
     Job,
@@ -112,6 +113,10 @@ class Workshop:
 
     async def export(self, model: Path, output: Path) -> None:
         await self._do(ExportSpec(model, output))
+
+    async def draw(self, model: Path) -> bytes:
+        drawing: bytes = await self._do(DrawModel(model))
+        return drawing
 
     async def catalogue(self) -> bytes:
         self._catalogue = self._catalogue or await self._do(ListOps())

@@ -52,7 +52,7 @@ class Codec(ABC):
     def encode(
         self, outputs: Values, order: Any, request_id: bytes, extra: bytes
     ) -> tuple[bytes, int | None]:
-        """The reply to decode's `order`, and its `json_length`. `extra` is more members, each after a comma."""
+        """The reply to `order`, and its `json_length`. `extra` is more members, each after a comma."""
 
     def check_input_names(self, names: Collection[str]) -> None:
         seen = set()

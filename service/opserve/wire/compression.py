@@ -36,7 +36,8 @@ def decompress(body: bytes, encoding: str, limit: int) -> bytes:
             size += len(expander.decompress(body[start : start + 4096]))
             if size > limit:
                 raise TooLarge(
-                    f"The body expands to more than {limit >> 20} MiB; split the request or raise --max-body-mb."
+                    f"The body expands to more than {limit >> 20} MiB; "
+                    "split the request or raise --max-body-mb."
                 )
             if expander.eof:
                 break

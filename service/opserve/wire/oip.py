@@ -102,7 +102,7 @@ class OipCodec(Codec):
         return {given.name: read_binary(given.name, given.datatype, given.shape, memoryview(body))}, order
 
     def _as_tensor(self, wanted: WantedOutput, value: Any) -> tuple[Array, bytes]:
-        """The tensor that stands for an output, and its parameters. Maps become rows, their keys the labels."""
+        """The tensor for an output, and its parameters. Maps become rows, and their keys the labels."""
         port = self.outputs[wanted.name]
         labels: Sequence[Any] = self.interface.labels.get(wanted.name, ())
         parameters = b""

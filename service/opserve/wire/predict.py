@@ -45,7 +45,7 @@ class PredictCodec(PlainCodec):
 
 
 def _write_predictions(outputs: Values, order: Order) -> bytes:
-    """One output as it is; several as an object for each row, or as one object if they have no rows in common."""
+    """One output as it is; several as an object for each row, or as one if their rows differ."""
     if len(order.outputs) == 1:
         return write_value(outputs[order.outputs[0]])
     counts = {_row_count(outputs[name]) for name in order.outputs}

@@ -26,13 +26,14 @@ from opserve.worker.messages import (
     BuildSpec,
     CopyModel,
     Done,
+    DrawModel,
     ExportSpec,
     FindModel,
     Job,
     ListOps,
     LoadModel,
 )
-from opserve.worker.model_files import load_whole, snapshot
+from opserve.worker.model_files import load_whole, read_model, snapshot
 
 MAX_INLINED_BYTES = 1 << 30
 
@@ -75,6 +76,10 @@ def _do(job: Job, channel: Channel) -> Any:
             _build(job, channel)
         case ExportSpec(model, output):
             output.write_bytes(export_spec(load_whole(model, MAX_SPEC_BYTES)))
+        case DrawModel(model):
+            from opserve.graph.drawing import draw  # few workers need the layout library
+
+            return orjson.dumps(draw(read_model(model)))
         case ListOps():
             return orjson.dumps(describe_ops())
     return None

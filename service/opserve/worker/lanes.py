@@ -4,8 +4,8 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import onnxruntime
 
@@ -44,7 +44,7 @@ def serve(model: LoadedModel, mailboxes: list[Mailbox], channel: Channel) -> Non
 
 
 class _Lane:
-    """An order is (number, outputs, profile wanted, a member's Place or None) with the inputs.
+    """An order is (number, outputs, profile wanted, the places of members to re-check) with the inputs.
 
     Its answer is (failure, seconds, profile) with the outputs. A failure is an error, a Verdict that
     withdraws merging, or True for a run that was stopped.
@@ -79,13 +79,14 @@ class _Lane:
             log.exception("A worker failed.")
         os._exit(1)
 
-    def _answer(self, order: tuple[int, tuple[str, ...], bool, Any], inputs: Values) -> None:
-        self._number, names, wants_profile, member = order
+    def _answer(self, order: tuple[int, tuple[str, ...], bool, list[Place]], inputs: Values) -> None:
+        self._number, names, wants_profile, members = order
         started = time.monotonic()
         try:
             outputs, capture = self._run(inputs, names, wants_profile, started)
             seconds = time.monotonic() - started
-            if member and started >= self._recheck_at and (verdict := self._recheck(inputs, outputs, member)):
+            due = members and started >= self._recheck_at
+            if due and (verdict := self._recheck(inputs, outputs, members)):
                 return self._mailbox.send((verdict, seconds, None), {})
             to_decide = self.verdict.pending and self._first_requests.keep(inputs)
             self._mailbox.send(
@@ -125,27 +126,27 @@ class _Lane:
             options.terminate = True
         return options
 
-    def _recheck(self, inputs: Values, outputs: Values, member: tuple[int, int, int]) -> Verdict | None:
-        """Runs one member of a live batch alone, before anybody is answered."""
-        verdict, place, started = self.verdict, Place(*member), time.monotonic()
-        if not (self._model.rechecks and verdict.enabled) or (place.length and not verdict.padding):
+    def _recheck(self, inputs: Values, outputs: Values, members: Sequence[Place]) -> Verdict | None:
+        """Runs these members of a live batch alone, before anybody is answered."""
+        verdict, started = self.verdict, time.monotonic()
+        is_padded = members[0][2] > 0
+        if not (self._model.rechecks and verdict.enabled) or (is_padded and not verdict.padding):
             return None
         rows = len(inputs[next(iter(verdict.batched_inputs))])
-        length = inputs[verdict.padding.mask].shape[1] if place.length and verdict.padding else 0
+        length = inputs[verdict.padding.mask].shape[1] if is_padded and verdict.padding else 0
         if misshapen_output(verdict, outputs, rows, length):
             return None  # the server finds that in every batch
-        solo = self._model.session.run(
-            cut_inputs(verdict, inputs, *place), tuple(outputs), self._fresh_options(0)
-        )
-        name = differing_output(solo, cut_outputs(verdict, outputs, *place))
+        for place in members:
+            own_inputs = cut_inputs(verdict, inputs, *place)
+            solo = self._model.session.run(own_inputs, tuple(outputs), self._fresh_options(0))
+            if (name := differing_output(solo, cut_outputs(verdict, outputs, *place))) is None:
+                continue
+            if place[2] < length:
+                return replace(verdict, padding=None)
+            reason = f"Output {name!r} of a live request differed between a merged run and a solo one."
+            return replace(verdict, enabled=False, reason=reason)
         self._recheck_at = started + (time.monotonic() - started) / _RECHECK_SHARE
-        if name is None:
-            return None
-        self._recheck_at = 0
-        if place.length < length:
-            return replace(verdict, padding=None)
-        reason = f"Output {name!r} of a live request differed between a merged run and a solo one."
-        return replace(verdict, enabled=False, reason=reason)
+        return None
 
 
 def _explain(error: Exception) -> OpserveError:

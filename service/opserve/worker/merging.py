@@ -2,11 +2,14 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from opserve.values import Array, Values
+
+# Where a request lies in a batch: its first row, the row after its last, and its length if padded, else 0.
+Place = tuple[int, int, int]
 
 _MAX_SHARED_BYTES = 1 << 20  # larger unbatched inputs cost more to compare than merging saves
 
@@ -35,16 +38,8 @@ class Verdict:
         return {"enabled": self.enabled, "reason": self.reason, "node": self.node, "padding_mask": mask}
 
 
-class Place(NamedTuple):
-    """Where a request lies in a batch. `length` is 0 for one that is not padded."""
-
-    start: int
-    stop: int
-    length: int
-
-
 def merge_key(verdict: Verdict, inputs: Values) -> tuple[Hashable, int, int]:
-    """What requests must share to be merged, and this one's rows and paddable length. No rows: it runs alone."""
+    """What requests must share to be merged, and this one's rows and paddable length. None: it runs alone."""
     batched, padding = verdict.batched_inputs, verdict.padding
     length = _paddable_length(padding, inputs) if padding else 0
     key: list[Hashable] = [_length_class(length)] if length else []

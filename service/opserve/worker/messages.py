@@ -1,4 +1,4 @@
-"""What the server and a worker say to each other. A worker does one job; after LoadModel it stays to serve."""
+"""What the server and a worker say to each other. A worker does one job; after LoadModel it serves."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -88,11 +88,18 @@ class ExportSpec:
 
 
 @dataclass(frozen=True)
+class DrawModel:
+    """Gives its nodes and edges, laid out, as JSON."""
+
+    model: Path
+
+
+@dataclass(frozen=True)
 class ListOps:
     """Gives the catalogue, as JSON."""
 
 
-Job = LoadModel | CopyModel | BuildSpec | ExportSpec | ListOps
+Job = LoadModel | CopyModel | BuildSpec | ExportSpec | DrawModel | ListOps
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Session:
     ) -> None:
         onnxruntime.set_default_logger_severity(_FATAL_ONLY)
         options = _options(job, pool_threads)
-        self._ops = register(options, model)
+        register(options, model)
         self.runtime = onnxruntime.InferenceSession(
             source(options), options, job.providers, enable_fallback=0
         )

@@ -91,7 +91,8 @@ def _run_made_up(job: LoadModel, session: Session, sampler: Sampler, trial: Tria
             cause, failure = known_cause(error), explain_run_failure(error)
             if cause and cause[0] == "out_of_memory" and not scale:
                 raise MemoryError from None
-            message = f"The trial run failed on made-up input; the example setting supplies real input. {failure.message}"
+            remedy = "the example setting supplies real input"
+            message = f"The trial run failed on made-up input; {remedy}. {failure.message}"
             warning = Problem("warning", "trial_failed", message, failure.node, failure.op)
     trial.warnings += [warning] if warning else []
     return None

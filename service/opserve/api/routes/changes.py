@@ -29,7 +29,7 @@ _PARTS = {"type": "object", "properties": {"model": _FILE}, "additionalPropertie
 _MODEL_BODY = {
     "requestBody": {
         "required": True,
-        "description": "The .onnx file; or parts: `model`, and each external data file under its own filename.",
+        "description": "The .onnx file; or the part `model`, and each external data file by its filename.",
         "content": {"application/octet-stream": {"schema": _FILE}, "multipart/form-data": {"schema": _PARTS}},
     }
 }

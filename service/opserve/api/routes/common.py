@@ -1,8 +1,8 @@
-"""What the routes share: the server's parts, the three levels of access, and paths with an optional version."""
+"""What the routes share: the server's parts, the levels of access, and paths with an optional version."""
 
 import shutil
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ from opserve.api.access import Access
 from opserve.api.inference import version_number
 from opserve.serving.changes import Changes
 from opserve.serving.dataplane import DataPlane
+from opserve.serving.drawings import Drawings
 from opserve.serving.registry import Registry
 
 
@@ -23,6 +24,7 @@ class Parts:
     plane: DataPlane
     access: Access
     is_stopping: Callable[[], bool] = lambda: False
+    drawings: Drawings = field(default_factory=Drawings)
 
 
 async def _parts(request: Request) -> Parts:

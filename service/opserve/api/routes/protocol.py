@@ -111,7 +111,8 @@ async def repository_index(server: Server, request: Request) -> Response:
     only_ready = (await read_object(request, '{"ready": true}')).get("ready")
     entries = []
     for name, model in sorted(server.registry.models.items()):
-        for version in [model.versions[number] for number in sorted(model.versions)] or [None]:
+        versions: list[Version | None] = [model.versions[number] for number in sorted(model.versions)]
+        for version in versions or [None]:
             state = state_of(model, version)
             reason = (
                 "" if state in _INDEX_STATES else "unloaded" if model.unloaded else error_of(model, version)
