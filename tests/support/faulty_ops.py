@@ -1,0 +1,38 @@
+"""Python ops that misbehave on request, for `--ops`. A server loads this file; tests need only its path."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+import opserve_ops
+
+ABORT, RAISE, HANG, HOLD = 1e6, 2e6, 3e6, 4e6
+
+
+@opserve_ops.op(inputs=["FP32"], outputs=[{"like": 0}], rowwise=True)
+def Obey(x):
+    """Doubles its input, unless that holds one of the orders above. HOLD waits for the file `go`."""
+    if (x == ABORT).any():
+        os.abort()
+    if (x == RAISE).any():
+        raise ValueError("as ordered")
+    if (x == HANG).any():
+        time.sleep(3600)
+    if (x == HOLD).any():
+        Path("holding").touch()
+        while not Path("go").exists():
+            time.sleep(0.005)
+    return 2 * x
+
+
+@opserve_ops.op(inputs=["FP32"], outputs=[{"like": 0}], rowwise=True)
+def MixesAlways(x):
+    return x - x.mean(axis=0)
+
+
+@opserve_ops.op(inputs=["FP32"], outputs=[{"like": 0}], rowwise=True)
+def MixesRarely(x):
+    """Only on values that no probe makes up."""
+    return x + x.sum() if np.abs(x).max() > 1e5 else x
