@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 # Serves models/. Give flags in ARGS, as in `make run ARGS="--port 9000"`.
 run: $(VENV)/.installed
-	$(BIN)/opserve serve --models models $(ARGS)
+	$(BIN)/opserve serve --models models --ops models/ops/cube.py $(ARGS)
 
 test: dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
