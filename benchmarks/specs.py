@@ -46,7 +46,8 @@ def seconds_of(call, *arguments):
 
 
 def build(server, text):
-    httpx.post(f"{server.url}/build", content=text, timeout=None).raise_for_status()
+    reply = httpx.post(f"{server.url}/build", content=text, timeout=None)
+    assert reply.is_success, reply.text
 
 
 def latencies_until(server, finished):

@@ -89,7 +89,7 @@ def _read_metadata(metadata: Mapping[str, Any], report: Report) -> dict[str, str
 
 def _fetch(resolver: Resolver | None, draft: Draft, name: str, version: int | None) -> dict[str, Any]:
     if resolver is None:
-        raise Fault("unknown_model", f"Only a server can inline {show(name)}: send the spec to POST /build.")
+        raise Fault("unknown_model", f"There is no server or store to find {show(name)} in: use POST /build.")
     try:
         return describe_for(resolver(name, version), draft.catalogue, f"The model {show(name)}")
     except NotFound as error:
