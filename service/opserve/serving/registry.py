@@ -135,7 +135,9 @@ class Registry:
 
     async def refresh(self, name: str) -> None:
         record = await asyncio.to_thread(self.store.read, name)
-        if record and (self.note(record) or name not in self.models):
+        model = self.models.get(name)
+        # A poll may have noted the record already, and be waiting for the lock to apply it.
+        if record and (self.note(record) or model is None or record.versions.keys() - model.versions.keys()):
             await self.sync(name, eager=False)
 
     async def sync(self, name: str, prepared: Prepared | None = None, *, eager: bool = True) -> None:
