@@ -6,6 +6,7 @@ import socket
 import socketserver
 import threading
 
+import obstore
 import pytest
 
 from opserve.errors import Unavailable
@@ -138,6 +139,14 @@ def test_an_outage_loses_no_change_and_names_no_address(relay, store, open_store
     assert contents(store, "m", record.versions[1]) == {"model.onnx": b"graph"}
     relay.fault = lambda line: None
     assert other.changes() == [record]
+
+
+def test_a_service_without_conditional_writes_is_not_written_to(store, place, monkeypatch):
+    put = obstore.put
+    monkeypatch.setattr(obstore, "put", lambda *arguments, **options: put(*arguments))
+    with pytest.raises(Unavailable, match="If-None-Match"):
+        add(store, "m", b"graph")
+    assert [item["path"] for item in place.objects.list().collect()] == ["changed"]
 
 
 def test_a_wrong_key_or_bucket_is_explained_in_the_log(bucket, tmp_path, monkeypatch, caplog):

@@ -1,5 +1,6 @@
 """Versions, settings and deletion, through a server."""
 
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -138,7 +139,7 @@ def private_mounts():
     """The start of a command that runs a shell script with mounts of its own, and then its arguments."""
     unshare = [require_program("unshare"), "--map-root-user", "--mount"]
     if subprocess.run([*unshare, "true"]).returncode:
-        pytest.skip("this user may not make a mount namespace")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("this user may not make a mount namespace")
     return lambda script: [*unshare, "sh", "-c", f'{script} && exec "$@"', "sh"]
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,8 +15,9 @@ import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import S3Store
 
-from opserve.errors import OpserveError
+from opserve.errors import OpserveError, Unavailable
 from opserve.store import disk
+from opserve.store.notices import CHANGED
 from opserve.store.objects import DamagedFile, Objects
 from opserve.store.records import StoredFile
 
@@ -33,6 +35,7 @@ class BucketObjects(Objects):
         self._url = url
         self._cache = cache
         self._staging = cache / "staging"
+        self._refuses_overwrites = False
         self._cache_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def _connect(self) -> S3Store:
@@ -48,20 +51,37 @@ class BucketObjects(Objects):
         return _client(self._url, timeout="3h", read_timeout="2m")
 
     def create(self, key: str, content: bytes) -> bool:
-        # A failed request may have been carried out, and a race may be lost with a reset connection
-        # instead of a refusal. Only reading the key back tells.
-        for attempts_left in reversed(range(_CREATE_ATTEMPTS)):
-            with self._explained():
+        attempts_left = _CREATE_ATTEMPTS
+        with self._explained():
+            while True:
                 try:
+                    self._check_conditional_writes()
                     obstore.put(self._connect(), key, content, mode="create", use_multipart=False)
                     return True
-                except BaseError as error:
+                except BaseError:
+                    # A failed request may have been carried out, and a race may be lost with a reset
+                    # connection instead of a refusal. Only reading the key back tells.
                     if (found := self.read(key)) is not None:
                         return found == content
-                    # S3 also refuses while a rival's write is under way; the caller comes back.
-                    if not attempts_left and not isinstance(error, AlreadyExistsError):
+                    if not (attempts_left := attempts_left - 1):
                         raise
-        return False
+                time.sleep(0.1)  # S3 also refuses while a rival's write is still under way
+
+    def _check_conditional_writes(self) -> None:
+        """Some S3 services ignore the condition, and racing servers would overwrite each other's commits."""
+        if self._refuses_overwrites:
+            return
+        try:
+            for _ in range(2):
+                obstore.put(self._connect(), CHANGED, disk.random_name().encode(), mode="create")
+        except AlreadyExistsError:
+            self._refuses_overwrites = True
+        else:
+            raise Unavailable(
+                "The store's S3 service ignores If-None-Match on writes, which could lose uploads: "
+                "upgrade it, or give --store a folder.",
+                code="store_unsuitable",
+            )
 
     def hint(self, key: str, content: bytes) -> None:
         with self._explained():

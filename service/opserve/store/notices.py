@@ -14,6 +14,7 @@ from opserve.store.objects import Objects
 
 log = logging.getLogger(__name__)
 
+CHANGED = "changed"
 FULL_LISTING_SECONDS = 60.0
 _NOTICE_SECONDS = 5 * FULL_LISTING_SECONDS
 _ENTRY = re.compile(r"logs/([^/]+)/([0-9]{10})")
@@ -29,14 +30,14 @@ class Notices:
     def leave(self, key: str, length: int) -> None:
         try:
             self._objects.hint(f"notices/{key}.{length:010}", b"")
-            self._objects.hint("changed", disk.random_name().encode())
+            self._objects.hint(CHANGED, disk.random_name().encode())
         except OpserveError:
             log.warning("Other servers may take a minute to see the change to model '%s'.", key)
 
     def poll(self) -> dict[str, int]:
         """The lengths of the logs that may have grown since the last poll; at first, of all."""
         now = time.monotonic()
-        token = self._objects.read("changed")  # before the listing, so a change during it is seen next time
+        token = self._objects.read(CHANGED)  # before the listing, so a change during it is seen next time
         lengths: dict[str, int] = {}
         if now >= self._next_full_listing:
             lengths = self.all_lengths()
