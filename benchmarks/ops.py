@@ -1,4 +1,4 @@
-"""Each compiled op beside its standard-op form in the same runtime, and the overhead of Python and OpenCL ops.
+"""Each compiled op beside its standard-op form in one runtime, and the overhead of Python and OpenCL ops.
 
 Run `python benchmarks/ops.py [--threads N]`. It exits with 1 if a target is missed.
 """

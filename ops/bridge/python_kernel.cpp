@@ -47,27 +47,18 @@ auto describing_failure(const Body& body) {
   }
 }
 
-// What the graph says of each input: its element type and the names of its dimensions.
-py::list describe_inputs(const OrtKernelInfo* node, size_t count) {
-  py::list inputs;
+// ANY for an input that the node leaves out.
+std::vector<int> input_types(const OrtKernelInfo* node, size_t count) {
+  std::vector<int> types(count, ANY);
   for (size_t index = 0; index < count; ++index) {
-    int type = ANY;
-    std::vector<const char*> names;
-    OrtTypeInfo* info = nullptr;
-    const OrtTensorTypeAndShapeInfo* tensor = nullptr;
-    if (succeeded(ort::KernelInfo_GetInputTypeInfo(node, index, &info))) {
-      check(ort::CastTypeInfoToTensorInfo(info, &tensor));
-    }
-    const std::unique_ptr<OrtTypeInfo, decltype(ort::ReleaseTypeInfo)> owner(info, ort::ReleaseTypeInfo);
-    if (size_t rank; tensor) {
-      check(ort::GetTensorElementType(tensor, &type));
-      check(ort::GetDimensionsCount(tensor, &rank));
-      names.resize(rank, "");
-      check(ort::GetSymbolicDimensions(tensor, names.data(), rank));
-    }
-    inputs.append(py::make_tuple(type, names));
+    OrtTypeInfo* info;
+    if (!succeeded(ort::KernelInfo_GetInputTypeInfo(node, index, &info))) continue;
+    const std::shared_ptr<OrtTypeInfo> owner(info, ort::ReleaseTypeInfo);
+    const OrtTensorTypeAndShapeInfo* tensor;
+    check(ort::CastTypeInfoToTensorInfo(info, &tensor));
+    if (tensor) check(ort::GetTensorElementType(tensor, &types[index]));
   }
-  return inputs;
+  return types;
 }
 
 class PythonKernel final : public Kernel {
@@ -153,7 +144,7 @@ KernelFactory python_kernels(py::function create, size_t input_count) {
   return [create, input_count](const Attributes& attributes, const OrtKernelInfo* node) {
     const py::gil_scoped_acquire gil;
     return describing_failure([&] {
-      py::object run = create(attributes.values, describe_inputs(node, input_count));
+      py::object run = create(attributes.values, input_types(node, input_count));
       return std::make_unique<PythonKernel>(std::move(run), input_count);
     });
   };

@@ -18,7 +18,7 @@ struct Outputs {
   void write_strings(size_t index, const Shape& shape, const std::vector<std::string_view>& items) const;
 };
 
-// `create(attributes, inputs)` is called once for each node, and returns its `run(outputs, *inputs)`.
+// `create(attributes, input_types)` is called once for each node, and returns its `run(outputs, *inputs)`.
 KernelFactory python_kernels(py::function create, size_t input_count);
 
 }  // namespace opserve

@@ -86,8 +86,9 @@ struct ImageNormalize {
     const int64_t area = shape[1] * shape[2], blocks = (area + kBlockPixels - 1) / kBlockPixels;
     const uint8_t* pixels = call.inputs[0].data<uint8_t>();
     float* planes = call.outputs[0].data<float>();
+    const int64_t block_cost = std::min(area, kBlockPixels) * shape[3];
     with_stride(shape[3], [&](auto channels) {
-      call.parallel_for(shape[0] * blocks, std::min(area, kBlockPixels) * channels, [&](int64_t begin, int64_t end) {
+      call.parallel_for(shape[0] * blocks, block_cost, [&](int64_t begin, int64_t end) {
         for (int64_t block = begin; block < end; ++block) {
           const int64_t image = block / blocks, first = block % blocks * kBlockPixels;
           for (int64_t channel = 0; channel < channels; ++channel) {

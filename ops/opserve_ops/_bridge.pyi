@@ -16,7 +16,7 @@ class Domain:
         inputs: Sequence[tuple[list[int], int | None, bool]],
         outputs: Sequence[tuple[list[int], int | None, bool]],
         attributes: Sequence[tuple[str, str, Any]],
-        create: Callable[[dict[str, Any], list[tuple[int, list[str]]]], Callable[..., None]],
+        create: Callable[[dict[str, Any], list[int]], Callable[..., None]],
         /,
     ) -> None: ...
 

@@ -11,5 +11,5 @@ def import_extra(module: str, extra: str, user: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise OpError(
-            f"{user} needs opserve's '{extra}' extra; run `pip install '.[{extra}]'` in the server's checkout."
+            f"{user} needs opserve's '{extra}' extra; run `pip install '.[{extra}]'` in its checkout."
         ) from error

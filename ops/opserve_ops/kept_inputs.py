@@ -56,7 +56,7 @@ def _try_to_detach(box: list[NDArray[Any]]) -> bool:
 
 
 def _references_to(original: NDArray[Any]) -> Iterator[NDArray[Any] | None]:
-    """The input or a view of it, once for each reference; None for a memoryview, which has its raw address."""
+    """The input or a view of it, once for each reference; None for a memoryview, which cannot move."""
     holders: list[Any] = gc.get_objects()
     seen = set(map(id, holders))
     while holders:

@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opserve_ops import layouts
+from opserve_ops import graphs, layouts
 from opserve_ops.datatypes import DATATYPES
 from opserve_ops.declarations import (
     Attribute,
@@ -60,24 +60,29 @@ class KernelOp(Declaration):
         sizes = layouts.bind_sizes(self.inputs, shapes, attributes)
         own = {size: size for shape in shapes for size in shape or () if isinstance(size, str)}
         if None not in shapes:
-            self.check_sizes([*sizes, *own])
+            self.check_sizes(own)
         return layouts.output_shapes(self.outputs, shapes, {**own, **sizes})
 
-    def check_sizes(self, known: Sequence[str]) -> None:
-        """Every size must be computable from the `known` names."""
+    def undeclared_sizes(self) -> set[str]:
+        """The names in its sizes that neither its `inputs` nor its integer attributes give."""
+        declared = layouts.bind_sizes(self.inputs, [None] * len(self.inputs), self.complete_attributes({}))
         used: list[Dimension] = [
             *(size for output in self.outputs for size in output.shape or ()),
             *(argument.value for argument in self.arguments if argument.kind in ("dim", "local")),
             *(self.global_size or ()),
             *(self.local_size or ()),
         ]
-        for name in sorted({name for size in used if size not in known for name in layouts.names_in(size)}):
-            if name not in known:
-                raise OpError(
-                    f"kernel '{self.name}' uses the size '{name}', which is no dimension of its inputs "
-                    f'({", ".join(known) or "none is named"}); name it in the kernel\'s "inputs", '
-                    f'such as [{{"shape": ["{name}", 4]}}]'
-                )
+        return {name for size in used if size not in declared for name in layouts.names_in(size)} - {
+            *declared
+        }
+
+    def check_sizes(self, dimensions: Collection[str] = ()) -> None:
+        """`dimensions` are the names of a node's input dimensions."""
+        for name in sorted(self.undeclared_sizes() - {*dimensions}):
+            raise OpError(
+                f"kernel '{self.name}' uses the size '{name}', which is not a dimension of its inputs; "
+                f'name it in the kernel\'s "inputs", such as [{{"shape": ["{name}", 4]}}]'
+            )
 
 
 def declare_kernel(name: str, fields: Any) -> KernelOp:
@@ -136,7 +141,29 @@ def write_kernels(model: "onnx.ModelProto", kernels: Mapping[str, Any]) -> None:
     for entry in [entry for entry in model.metadata_props if entry.key == METADATA_KEY]:
         model.metadata_props.remove(entry)
     if kernels:
-        model.metadata_props.add(key=METADATA_KEY, value=json.dumps(dict(kernels), sort_keys=True))
+        complete = {name: _with_input_shapes(model, name, fields) for name, fields in kernels.items()}
+        model.metadata_props.add(key=METADATA_KEY, value=json.dumps(complete, sort_keys=True))
+
+
+def _with_input_shapes(model: "onnx.ModelProto", name: str, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Writes down which axes a kernel means by the graph's dimension names, which inlining may change."""
+    op = declare_kernel(name, fields)
+    if not (borrowed := op.undeclared_sizes()):
+        return fields
+    names = graphs.dimension_names(model)
+    nodes = [node for node in graphs.all_nodes(model) if (node.domain, node.op_type) == (KERNEL_DOMAIN, name)]
+    inputs = []
+    for index, layout in enumerate(fields.get("inputs") or [{}] * len(op.inputs)):
+        shapes = {
+            tuple(size if size in borrowed else None for size in names.get(value, ()))
+            for node in nodes
+            for value in node.input[index : index + 1]
+        }
+        layout = layout if isinstance(layout, Mapping) else {"datatype": layout}
+        if len(shapes) == 1 and any(shape := shapes.pop()) and not {"shape", "like"} & layout.keys():
+            layout = {**layout, "shape": shape}
+        inputs.append(layout)
+    return {**fields, "inputs": inputs}
 
 
 def _check_fields(name: str, fields: Any) -> None:

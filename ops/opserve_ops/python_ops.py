@@ -164,6 +164,7 @@ class _Node:
     def __init__(self, declaration: PythonOp, attributes: dict[str, Any]) -> None:
         self._op = declaration
         implementation = declaration.implementation
+        self._execute: Any
         if inspect.isclass(implementation):
             self._execute = implementation(**attributes)
         else:
@@ -201,7 +202,8 @@ def _check_result(result: Any, name: str, dtype: np.dtype[Any], shape: Shape | N
         )
     if not layouts.fits(result.shape, shape):
         raise OpError(
-            f"it returned shape {layouts.show(result.shape)} for '{name}', which is declared {layouts.show(shape)}"
+            f"it returned shape {layouts.show(result.shape)} for '{name}', "
+            f"which is declared {layouts.show(shape)}"
         )
     return result
 

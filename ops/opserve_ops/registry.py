@@ -14,7 +14,8 @@ import onnxruntime
 from opserve_ops import _bridge, builtin
 from opserve_ops.compiled import CompiledOp, library_path
 from opserve_ops.datatypes import BY_ONNX, DATATYPES
-from opserve_ops.declarations import Declaration, OpError, Parameter, TensorInfo
+from opserve_ops.declarations import Declaration, OpError, Parameter
+from opserve_ops.graphs import all_nodes
 from opserve_ops.kernels import KERNEL_DOMAIN, KernelOp, declare_kernel, read_kernels
 from opserve_ops.opencl.nodes import CompiledKernel
 from opserve_ops.python_ops import PythonOp
@@ -24,6 +25,7 @@ ENTRY_POINT_GROUP = "opserve.ops"
 
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 _MOST_OVERLOADS = 256
+_ANY_TYPE = 0
 
 
 @dataclass
@@ -56,8 +58,8 @@ class _Registry:
         for domain in _STANDARD_DOMAINS:
             if onnx.defs.has(op.name, domain):
                 yield (
-                    f"{op.name} in {origin} is also a standard ONNX op (see `opserve ops {op.name}`), and the "
-                    f'bare name means that one. Use it, rename yours, or give "domain": "{op.domain}".'
+                    f"{op.name} in {origin} is also a standard ONNX op (see `opserve ops {op.name}`), and "
+                    f'the bare name means that one. Use it, rename yours, or give "domain": "{op.domain}".'
                 )
 
 
@@ -95,7 +97,7 @@ def has_foreign_libraries() -> bool:
     return bool(_registry().foreign_libraries)
 
 
-def register(options: onnxruntime.SessionOptions, model: onnx.ModelProto) -> object:
+def register(options: onnxruntime.SessionOptions, model: onnx.ModelProto) -> None:
     """Makes every op usable in a session for `model`, and compiles the model's kernels.
 
     Kernels are native code: the caller decides beforehand whether they are allowed.
@@ -113,16 +115,12 @@ def register(options: onnxruntime.SessionOptions, model: onnx.ModelProto) -> obj
             _add_op(domain(op.domain), op, CompiledKernel(op).create_node)
     for path in _registry().foreign_libraries:
         options.register_custom_ops_library(path)
-    return domain
 
 
 def _used_ops(model: onnx.ModelProto, ops: Mapping[tuple[str, str], Declaration]) -> list[Declaration]:
     """Checks each node's attributes on the way, because the runtime ignores misspelt ones."""
     used = {}
-    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    while nodes:
-        node = nodes.pop()
-        nodes += [inner for a in node.attribute for graph in (a.g, *a.graphs) for inner in graph.node]
+    for node in all_nodes(model):
         if op := ops.get((node.domain, node.op_type)):
             used[op.domain, op.name] = op
             try:
@@ -142,16 +140,13 @@ def _add_op(domain: _bridge.Domain, op: Declaration, create_node: Callable[..., 
     followed = {output.type_like for output in op.outputs}
 
     def fields(parameter: Parameter, listed: bool = True) -> tuple[list[int], int | None, bool]:
-        codes = (
-            [DATATYPES[name].onnx for name in parameter.datatypes] if listed else [onnx.TensorProto.UNDEFINED]
-        )
+        codes = [DATATYPES[name].onnx for name in parameter.datatypes] if listed else [_ANY_TYPE]
         return codes, parameter.type_like, parameter.optional
 
-    def create_checked(attributes: dict[str, Any], inputs: list[tuple[int, list[str]]]) -> Any:
-        datatypes = [BY_ONNX[code].name if code in BY_ONNX else None for code, _ in inputs]
+    def create_checked(attributes: dict[str, Any], input_types: list[int]) -> Any:
+        datatypes = [BY_ONNX[code].name if code in BY_ONNX else None for code in input_types]
         op.check_datatypes(datatypes)
-        names = [tuple(name or None for name in names) for _, names in inputs]
-        return create_node(attributes, list(map(TensorInfo, datatypes, names)))
+        return create_node(attributes, datatypes)
 
     domain.add_op(
         op.name,

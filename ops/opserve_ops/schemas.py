@@ -48,5 +48,5 @@ def _attribute(declared: Attribute) -> OpSchema.Attribute:
     kind = getattr(OpSchema.AttrType, declared.kind)
     if declared.default is None:
         return OpSchema.Attribute(declared.name, kind, declared.doc, required=True)
-    default = helper.make_attribute(declared.name, declared.default, attr_type=int(kind))  # type: ignore[arg-type]
+    default = helper.make_attribute(declared.name, declared.default, attr_type=int(kind))
     return OpSchema.Attribute(declared.name, default, declared.doc)

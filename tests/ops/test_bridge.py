@@ -1,4 +1,4 @@
-"""Python ops at the C boundary, in this process. .ci/check-native also runs this file under ASan and UBSan."""
+"""Python ops at the C boundary, in this process. .ci/check-native also runs these under ASan and UBSan."""
 
 import gc
 import json

@@ -80,8 +80,6 @@ constexpr Fallible<OrtSessionOptions*, OrtCustomOpDomain*> AddCustomOpDomain{28}
 constexpr Fallible<OrtValue*, void**> GetTensorMutableData{51};
 constexpr Fallible<const OrtTypeInfo*, const OrtTensorTypeAndShapeInfo**> CastTypeInfoToTensorInfo{55};
 constexpr Fallible<const OrtTensorTypeAndShapeInfo*, int*> GetTensorElementType{60};
-constexpr Fallible<const OrtTensorTypeAndShapeInfo*, size_t*> GetDimensionsCount{61};
-constexpr Fallible<const OrtTensorTypeAndShapeInfo*, const char**, size_t> GetSymbolicDimensions{63};
 constexpr Fallible<const OrtKernelInfo*, const char*, float*> KernelInfoGetAttribute_float{85};
 constexpr Fallible<const OrtKernelInfo*, const char*, int64_t*> KernelInfoGetAttribute_int64{86};
 constexpr Fallible<const OrtKernelInfo*, const char*, char*, size_t*> KernelInfoGetAttribute_string{87};

@@ -6,13 +6,12 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from opserve_ops import layouts
 from opserve_ops._bridge import Outputs, address
 from opserve_ops.datatypes import DATATYPES
-from opserve_ops.declarations import Dimension, OpError, TensorInfo
+from opserve_ops.declarations import OpError, TensorInfo
 from opserve_ops.kernels import Argument, KernelOp
 from opserve_ops.opencl.devices import pyopencl
 from opserve_ops.opencl.program import KernelParameter, compile_kernel
@@ -36,26 +35,25 @@ class CompiledKernel:
     """Shared by every node of a session that uses the kernel."""
 
     def __init__(self, op: KernelOp) -> None:
+        op.check_sizes()
         self.op = op
         self._cl = pyopencl()
         self._queue, self._kernel, self.parameters = compile_kernel(op)
         self._context = self._queue.context
         self._lock = threading.Lock()  # a kernel object holds its arguments until it is queued
 
-    def create_node(self, attributes: dict[str, Any], inputs: Sequence[TensorInfo]) -> Callable[..., None]:
-        self._check_datatypes(inputs, attributes)
-        return _Node(self, attributes, inputs).run
-
-    def _check_datatypes(self, inputs: Sequence[TensorInfo], attributes: dict[str, Any]) -> None:
-        outputs = self.op.infer([TensorInfo(given.datatype, None) for given in inputs], attributes)
-        tensors = {"input": inputs, "output": outputs}
+    def create_node(self, attributes: dict[str, Any], inputs: Sequence[str | None]) -> Callable[..., None]:
+        """`inputs` are the datatypes of the node's inputs."""
+        outputs = self.op.infer([TensorInfo(datatype, None) for datatype in inputs], attributes)
+        datatypes = {"input": inputs, "output": [output.datatype for output in outputs]}
         for (kind, index), parameter in zip(self.op.arguments, self.parameters, strict=True):
-            datatype = tensors[kind][index].datatype if kind in tensors else None
+            datatype = datatypes[kind][index] if kind in datatypes else None
             if datatype and parameter.datatype not in (None, datatype, *_STAND_INS.get(datatype, ())):
                 raise OpError(
-                    f"kernel '{self.op.name}' binds {kind} {index}, which is {datatype}, to `{parameter.text}`; "
+                    f"it binds {kind} {index}, which is {datatype}, to `{parameter.text}`; "
                     f"make the tensor {parameter.datatype} or change the parameter"
                 )
+        return _Node(self, attributes).run
 
     def launch(self, launch: Launch, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
         cl = self._cl
@@ -96,18 +94,8 @@ class CompiledKernel:
 
 
 class _Node:
-    def __init__(
-        self, kernel: CompiledKernel, attributes: dict[str, Any], inputs: Sequence[TensorInfo]
-    ) -> None:
+    def __init__(self, kernel: CompiledKernel, attributes: dict[str, Any]) -> None:
         self._kernel, self._op, self._attributes = kernel, kernel.op, attributes
-        self._named_axes = {
-            name: (index, axis)
-            for index, given in enumerate(inputs)
-            for axis, name in enumerate(given.shape or ())
-            if isinstance(name, str)
-        }
-        declared = layouts.bind_sizes(self._op.inputs, [None] * len(inputs), attributes)
-        self._op.check_sizes([*declared, *self._named_axes])
         self._plan = functools.lru_cache(layouts.REMEMBERED_SHAPES)(self._make_plan)
 
     def run(self, outputs: Outputs, *inputs: NDArray[Any]) -> None:
@@ -120,10 +108,7 @@ class _Node:
 
     def _make_plan(self, *shapes: tuple[int, ...]) -> Launch:
         op = self._op
-        sizes: dict[str, Dimension] = {
-            name: shapes[index][axis] for name, (index, axis) in self._named_axes.items()
-        }
-        sizes |= layouts.bind_sizes(op.inputs, shapes, self._attributes)
+        sizes = layouts.bind_sizes(op.inputs, shapes, self._attributes)
         output_shapes: list[Any] = layouts.output_shapes(op.outputs, shapes, sizes)
         return Launch(
             output_shapes,

@@ -49,7 +49,9 @@ def compile_kernel(op: KernelOp) -> Program:
     cl = pyopencl()
     device = choose_device(op.device)
     context = cl.Context([device])
-    kernel = _find_entry(op, _build(op, context))
+    program = _build(op, context)
+    program.get_info(cl.program_info.BINARY_SIZES)  # PoCL would leave code generation to the first request
+    kernel = _find_entry(op, program)
     parameters = [_read_parameter(kernel, index) for index in range(kernel.num_args)]
     if len(parameters) != len(op.arguments):
         raise OpError(
