@@ -1,0 +1,13 @@
+apiVersion: serving.kserve.io/v1beta1
+kind: InferenceService
+metadata:
+  name: iris
+spec:
+  predictor:
+    model:
+      runtime: opserve
+      modelFormat:
+        name: onnx
+      protocolVersion: v2
+      # A folder with model.onnx, a spec as model.json, numbered versions, or a Triton repository.
+      storageUri: pvc://models/iris

@@ -1,0 +1,12 @@
+# A base: build on it with an overlay that names your image. See docs/deployment.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - deployment.yaml
+  - service.yaml
+  - autoscaler.yaml
+  - disruption-budget.yaml
+labels:
+  - pairs:
+      app.kubernetes.io/name: opserve
+    includeSelectors: true
