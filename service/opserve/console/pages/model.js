@@ -25,7 +25,7 @@ export async function modelPage(name, version, wantedTab, signal) {
   const model = await getJson(modelPath(name, version), signal);
   const panels = new Map(); // built when first opened, and then kept, with whatever was typed in them
   const page = h("div", { class: "page fitted" });
-  const tabs = model.version === null ? ["details"] : [...TABS.keys()];
+  const tabs = model.state === "failed" ? ["details"] : [...TABS.keys()];
   const links = tabs.map((tab) => h("a", { href: modelLink(name, version, tab) }, TABS.get(tab).title));
   let current;
 

@@ -14,8 +14,15 @@ function search(ops, query) {
   return ops.filter((op) => has([op.name, op.domain, op.backends, op.doc].join(" "))).sort((a, b) => rank(a) - rank(b));
 }
 
+/** ONNX writes its docs in Markdown. Code is set apart, and the rest reads well as it is. */
+function docView(text) {
+  const inline = (prose) => prose.split(/`([^`\n]+)`/).map((part, at) => (at % 2 ? h("code", {}, part) : part));
+  const block = (part, at) => (at % 2 ? h("pre", {}, part) : h("p", {}, inline(part.trim())));
+  return h("div", { class: "doc" }, (text ?? "").split(/\s*```\w*\n?/).map(block));
+}
+
 function fieldTable(title, fields, remark) {
-  const row = (field) => [h("code", {}, field.name), field.type, remark(field), field.doc];
+  const row = (field) => [h("code", {}, field.name), field.type, remark(field), docView(field.doc)];
   return fields.length > 0 && [h("h3", {}, title), table(["Name", "Type", "Use", "Meaning"], fields.map(row))];
 }
 
@@ -37,7 +44,7 @@ function opView(op) {
       ["Providers", op.providers?.join(", ")],
       ["Batching", op.rowwise && "Its rows are independent"],
     ]),
-    h("p", { class: "doc" }, op.doc),
+    docView(op.doc),
     fieldTable("Inputs", op.inputs, portRemark),
     fieldTable("Outputs", op.outputs, portRemark),
     fieldTable("Attributes", op.attributes, attributeRemark),
@@ -75,7 +82,7 @@ export async function opsPage(domain, name, signal) {
 
   query.addEventListener("input", () => render());
   render(ops.find((op) => op.domain === domain && op.name === name));
-  requestAnimationFrame(() => list.querySelector("[aria-current]")?.scrollIntoView({ block: "nearest" }));
+  requestAnimationFrame(() => list.querySelector("[aria-current]")?.scrollIntoView({ block: "center" }));
   return h(
     "div", { class: "page fitted" },
     h("div", { class: "row" }, h("h1", {}, "Ops"), total),

@@ -6,7 +6,7 @@ import { Viewport } from "./viewport.js";
 
 const KEYS_HELP = "Graph. Up and down follow the edges, left and right move along a row, plus and minus zoom.";
 const OP_LETTERS = 15;
-const NAME_LETTERS = 27;
+const NAME_LETTERS = 26;
 
 function drawBox(node, [width, height]) {
   const [x, y] = node.center;
@@ -57,7 +57,7 @@ export class GraphView {
     }
     const edges = svg("path", { class: "edges", d: outline(drawing.edges) });
     const picture = svg("svg", { "aria-hidden": "true" }, edges, this.#litEdges, this.boxes.map((box) => box.element));
-    this.viewport = new Viewport(picture, drawing.size, (top, height) => setVars(this.#strip, { top, height }));
+    this.viewport = new Viewport(picture, drawing.size, (top, height) => this.#markView(top, height));
     Object.assign(this.viewport.element, { role: "application", ariaLabel: KEYS_HELP, onkeydown: (e) => this.#onKey(e) });
     this.#strip.onpointerdown = this.#strip.onpointermove = (event) => event.buttons && this.#jump(event);
     this.element = [this.#toolbar(), h("div", { class: "canvas" }, this.viewport.element, show(this.#strip, this.#marks))];
@@ -118,6 +118,11 @@ export class GraphView {
       this.viewport.start((this.#cursor ?? this.#hottest ?? this.boxes[0]).center);
     });
     observer.observe(this.viewport.element);
+  }
+
+  #markView(top, height) {
+    setVars(this.#strip, { top, height });
+    this.#strip.classList.toggle("needless", height === 1);
   }
 
   #pick(box) {

@@ -7,7 +7,7 @@ export function stagesChart({ stages, batch_rows: batches }) {
   const title = h("h2", { class: "grow" }, "Stages of a request");
   if (!stages?.run.count) return [title, note("No requests yet.")];
   const entries = Object.entries(stages);
-  const longest = Math.max(...entries.map(([, stage]) => stage.p99_us), ...entries.map(([, stage]) => stage.mean_us), 1);
+  const longest = Math.max(1, ...entries.flatMap(([, stage]) => [stage.mean_us, stage.p99_us]));
   const row = ([name, { mean_us, p50_us, p99_us }]) => h(
     "tr", {},
     h("th", { scope: "row" }, name),
@@ -15,7 +15,7 @@ export function stagesChart({ stages, batch_rows: batches }) {
     [mean_us, p50_us, p99_us].map((time) => h("td", { class: "number" }, duration(time))),
   );
   const figures = ["Mean", "p50", "p99"].map((text) => h("th", { scope: "col", class: "number" }, text));
-  const rows = `${number(batches.mean)} rows a batch, at most ${number(batches.max)}`;
+  const rows = `${count(batches.mean, "row")} a batch, at most ${number(batches.max)}`;
   return [
     h("div", { class: "row" }, title, note(`${count(stages.run.count, "request")} · ${rows}`)),
     h(

@@ -13,7 +13,7 @@ import { TimingsTable } from "./table.js";
 function headline({ runs, run_us, replica, unavailable }) {
   if (unavailable) return unavailable;
   if (!runs) return "No run has been sampled yet. Send a request under Try it.";
-  return `${duration(run_us)} in nodes a run, from ${count(runs, "sampled run")} on ${replica}`;
+  return `Nodes take ${duration(run_us)} a run (${count(runs, "run")} sampled on ${replica})`;
 }
 
 class TimingsTab {

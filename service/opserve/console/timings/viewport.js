@@ -3,7 +3,7 @@
 import { h } from "../lib/dom.js";
 
 const MARGIN = 24;
-const SCALES = { least: 0.02, readable: 0.7, most: 2 };
+const SCALES = { least: 0.02, readable: 0.75, first: 0.9, most: 2 };
 const ZOOM_STEP = 1.3;
 const DRAG_PIXELS = 4;
 
@@ -17,10 +17,10 @@ export class Viewport {
     this.height = height + 2 * MARGIN;
     this.onView = onView;
     picture.setAttribute("viewBox", `${-MARGIN} ${-MARGIN} ${this.width} ${this.height}`);
-    this.element = h("div", { class: "viewport", tabindex: 0, onscroll: () => this.#report() }, picture);
+    this.element = h("div", { class: "viewport", tabindex: 0, onscroll: () => this.#report() }, h("div", {}, picture));
     this.element.addEventListener("wheel", (event) => this.#onWheel(event), { passive: false });
     this.element.addEventListener("pointerdown", (event) => this.#drag(event));
-    this.#setScale(1);
+    this.#setScale(SCALES.first);
   }
 
   zoomIn() {
@@ -31,19 +31,21 @@ export class Viewport {
     this.#zoom(1 / ZOOM_STEP);
   }
 
-  fitWidth(least = SCALES.least) {
-    this.#zoom(Math.max(least, Math.min(1, this.element.clientWidth / this.width)) / this.#scale);
+  fitWidth() {
+    const { element } = this;
+    this.#zoom(Math.min(1, element.clientWidth / this.width) / this.#scale);
+    element.scrollLeft = (element.scrollWidth - element.clientWidth) / 2;
   }
 
-  /** The first view: as wide as can be read, around `point`. */
+  /** The first view: the whole width if that can be read, and otherwise the part around `point`. */
   start(point) {
-    this.fitWidth(SCALES.readable);
     this.centreOn(point);
+    if (this.width * SCALES.readable <= this.element.clientWidth) this.fitWidth();
+    this.#report();
   }
 
   centreOn([x, y]) {
-    const { clientWidth, clientHeight } = this.element;
-    this.element.scrollTo((x + MARGIN) * this.#scale - clientWidth / 2, (y + MARGIN) * this.#scale - clientHeight / 2);
+    this.#move(new DOMPoint(x, y), this.#middle());
   }
 
   shows(element) {
@@ -58,14 +60,22 @@ export class Viewport {
     this.picture.setAttribute("height", this.height * this.#scale);
   }
 
-  /** The point at `clientX` and `clientY`, or else the middle, stays where it is. */
-  #zoom(factor, { clientX, clientY } = {}) {
-    const frame = this.element.getBoundingClientRect();
-    const fixed = new DOMPoint(clientX ?? frame.x + frame.width / 2, clientY ?? frame.y + frame.height / 2);
+  #middle() {
+    const { x, y, width, height } = this.element.getBoundingClientRect();
+    return new DOMPoint(x + width / 2, y + height / 2);
+  }
+
+  /** Scrolls a point of the drawing to a point of the screen. */
+  #move(drawn, wanted) {
+    const now = drawn.matrixTransform(this.picture.getScreenCTM());
+    this.element.scrollBy(now.x - wanted.x, now.y - wanted.y);
+  }
+
+  /** What is at the screen's point `fixed` stays there. */
+  #zoom(factor, fixed = this.#middle()) {
     const drawn = fixed.matrixTransform(this.picture.getScreenCTM().inverse());
     this.#setScale(this.#scale * factor);
-    const moved = drawn.matrixTransform(this.picture.getScreenCTM());
-    this.element.scrollBy(moved.x - fixed.x, moved.y - fixed.y);
+    this.#move(drawn, fixed);
     this.#report();
   }
 
@@ -77,12 +87,13 @@ export class Viewport {
   #onWheel(event) {
     if (!event.ctrlKey && !event.metaKey) return; // a pinch on a touchpad arrives with ctrlKey too
     event.preventDefault();
-    this.#zoom(ZOOM_STEP ** Math.max(-1, Math.min(1, -event.deltaY / 50)), event);
+    this.#zoom(ZOOM_STEP ** Math.max(-1, Math.min(1, -event.deltaY / 50)), new DOMPoint(event.x, event.y));
   }
 
   #drag(first) {
-    if (first.pointerType !== "mouse" || !this.picture.contains(first.target)) return;
     const { element } = this;
+    element.onpointermove = null;
+    if (first.pointerType !== "mouse" || first.target === element) return; // that is a scroll bar
     const { scrollLeft, scrollTop } = element;
     element.onpointermove = (event) => {
       const [dx, dy] = [event.x - first.x, event.y - first.y];

@@ -1,0 +1,148 @@
+"""The graph, the stages and the table."""
+
+import itertools
+import json
+import re
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from support.console import DOUBLE, PAIR, button, open_model, region, serve_with_timings
+from support.models import parse
+from support.timings import read_timings
+
+# The runtime fuses `product` and `bias`, and folds `folded` away.
+NET = """(float[8, 512] x) => (float[8, 512] y) {
+    [product] h = MatMul(x, w)
+    [folded] c = Neg(b)
+    [bias] g = Add(h, c)
+    [wave] s = Sin(g)
+    [flip] t = Neg(s)
+    [last] y = Neg(t)
+}"""
+
+
+@pytest.fixture(scope="module")
+def net(server):
+    model = parse(NET, w=np.ones((512, 512), np.float32), b=np.ones(512, np.float32))
+    return serve_with_timings(server, "net", model, {"x": np.ones((8, 512)).tolist()})
+
+
+def box(page, name):
+    return page.locator(".box").filter(has=page.locator(".name", has_text=re.compile(f"^{name}$")))
+
+
+def column(page, key):
+    return region(page, "Timings").locator(f"td.{key}")
+
+
+def test_the_graph_is_coloured_by_each_nodes_share(page, server, net):
+    open_model(page, server, "net")
+    for row in net["nodes"]:
+        label = box(page, row["sources"][-1]).locator(".share")
+        expect(label).to_contain_text("%")
+        assert float(label.text_content().strip("<%")) == pytest.approx(100 * row["share"], abs=0.1)
+    expect(box(page, "product").locator(".share")).to_have_text("fused")
+    expect(box(page, "folded")).to_contain_class("untimed")
+
+    def lightness(row):
+        fill = box(page, row["sources"][0]).locator("rect").evaluate("rect => getComputedStyle(rect).fill")
+        return float(re.match(r"oklab\(([\d.]+)", fill)[1])
+
+    shades = [lightness(row) for row in net["nodes"]]
+    assert shades == sorted(shades)
+    assert shades[0] < shades[-1]
+    expect(region(page, "Stages").get_by_role("rowheader")).to_have_text(["decode", "queue", "run", "encode"])
+
+
+def test_the_table_sorts_filters_and_groups(page, server, net):
+    open_model(page, server, "net")
+    names = [row["name"] for row in net["nodes"]]
+    expect(column(page, "name")).to_have_text(names)
+    button(page, "Node").click()
+    expect(column(page, "name")).to_have_text(sorted(names))
+    button(page, "Node").click()
+    expect(column(page, "name")).to_have_text(sorted(names, reverse=True))
+    expect(page.locator("[aria-sort=descending]")).to_have_text("Node")
+    button(page, "p99").click()
+    by_p99 = sorted(net["nodes"], key=lambda row: -row["p99_us"])
+    expect(column(page, "name")).to_have_text([row["name"] for row in by_p99])
+
+    page.get_by_label("Filter timings").fill("bias")  # found through the node that it was fused into
+    expect(column(page, "op")).to_have_text(["Gemm"])
+    page.get_by_label("Filter timings").fill("neg")
+    page.get_by_label("By op type").check()
+    expect(column(page, "nodes")).to_have_text(["2"])
+    column(page, "op").click()
+    expect(page.locator(".box.selected .name")).to_have_text(["flip", "last"])
+
+
+def test_the_graph_and_the_table_share_a_selection(page, server, net):
+    open_model(page, server, "net")
+    column(page, "op").get_by_text("Gemm").click()
+    expect(page.locator(".box.selected .name")).to_have_text(["product", "bias"])
+    expect(region(page, "Selection")).to_contain_text("product, bias")
+    box(page, "wave").click()
+    expect(page.locator("tr.selected .name")).to_have_text("wave")
+    expect(region(page, "Selection")).to_contain_text("[8, 512] → [8, 512] (16.4 kB)")
+    box(page, "folded").click()
+    expect(region(page, "Selection")).to_contain_text("optimised it away")
+
+
+def test_timings_arrive_live_and_can_be_saved_and_reset(page, server):
+    server.upload("lively", DOUBLE)
+    open_model(page, server, "lively")
+    expect(page.get_by_text("No run has been sampled yet")).to_be_visible()
+    server.infer("lively", {"x": [[1, 2]]})
+    expect(box(page, "double")).to_contain_text("%")
+    with page.expect_download() as saved:
+        button(page, "Save trace").click()
+    assert json.loads(saved.value.path().read_text()) == read_timings(server, "lively", format="trace")
+    button(page, "Reset").click()
+    expect(column(page, "name")).to_have_count(0)
+    assert read_timings(server, "lively")["runs"] == 0
+
+
+def test_a_thousand_nodes_can_be_explored(page, server):
+    tensors = ["x", *(f"t{at}" for at in range(250))]
+    nodes = []
+    for before, after in itertools.pairwise(tensors):
+        nodes += [
+            {"op": "Sin", "inputs": [before], "outputs": [f"{after}s"], "name": f"{after}/sin"},
+            {"op": "Cos", "inputs": [before], "outputs": [f"{after}c"], "name": f"{after}/cos"},
+            {
+                "op": "Sub",
+                "inputs": [f"{after}s", f"{after}c"],
+                "outputs": [f"{after}d"],
+                "name": f"{after}/sub",
+            },
+            {"op": "Max", "inputs": [f"{after}d", before], "outputs": [after], "name": f"{after}/max"},
+        ]
+    spec = {"inputs": [PAIR], "nodes": nodes, "outputs": tensors[-1:]}
+    timings = serve_with_timings(server, "thousand", spec, {"x": [[1, 2]]})
+    open_model(page, server, "thousand")
+    expect(page.locator(".box.op")).to_have_count(1000)
+
+    page.get_by_label("Filter timings").fill("t180/cos")
+    column(page, "name").click()
+    expect(box(page, "t180/cos")).to_be_in_viewport()
+    page.get_by_label("Filter timings").fill("")
+
+    wide = box(page, "t180/cos").bounding_box()["width"]
+    button(page, "Zoom out").click()
+    start = box(page, "t180/cos").bounding_box()
+    assert start["width"] < wide
+    page.mouse.move(start["x"] + 5, start["y"] + 5)
+    page.mouse.down()
+    page.mouse.move(start["x"] + 5, start["y"] + 105, steps=2)
+    page.mouse.up()
+    assert box(page, "t180/cos").bounding_box()["y"] == pytest.approx(start["y"] + 100, abs=2)
+
+    page.locator(".strip").click(position={"x": 10, "y": 1})
+    expect(box(page, "t0/sin")).to_be_in_viewport()
+    quickest = timings["nodes"][-1]["name"]  # its row is not on the table's first page
+    box(page, quickest).click()
+    expect(page.locator("tr.selected .name")).to_have_text(quickest)
+    expect(page.locator("tr.selected")).to_be_in_viewport()
+    expect(column(page, "name")).to_have_count(1000)

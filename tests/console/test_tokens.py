@@ -1,0 +1,74 @@
+"""A server with both tokens."""
+
+import json
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from support.console import DOUBLE, button, choose_file, region
+from support.servers import Server
+
+API, ADMIN = "reader-7f3a", "keeper-91bc"
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    tokens = {"OPSERVE_API_TOKEN": API, "OPSERVE_ADMIN_TOKEN": ADMIN}
+    with Server(tmp_path_factory.mktemp("guarded"), env=tokens) as server:
+        server.http.headers["authorization"] = f"Bearer {ADMIN}"
+        server.upload("guarded", DOUBLE)
+        yield server
+
+
+def answer(page, question, token):
+    expect(page.get_by_role("dialog")).to_contain_text(question)
+    expect(page.get_by_label("Token", exact=True)).to_be_focused()
+    page.keyboard.type(token)
+    page.keyboard.press("Enter")
+
+
+def test_pages_are_public_and_the_graph_needs_the_api_token(guarded):
+    for path in ("/ui", "/ui/main.js", "/docs", "/ui/swagger-ui.css", "/openapi.json"):
+        assert httpx.get(guarded.url + path).status_code == 200
+    graph = f"{guarded.url}/models/guarded/graph"
+    assert httpx.get(graph).status_code == 401
+    assert httpx.get(graph, headers={"authorization": f"Bearer {API}"}).status_code == 200
+
+
+def test_the_api_token_is_asked_for_kept_and_forgotten(page, guarded):
+    page.goto(f"{guarded.url}/ui#/models/guarded/try")
+    answer(page, "OPSERVE_API_TOKEN", "wrong")
+    answer(page, "That token was refused", f" {API} ")
+    expect(region(page, "With curl")).to_contain_text("Bearer $OPSERVE_API_TOKEN")
+    page.reload()
+    button(page, "Send").click()
+    expect(region(page, "Reply")).to_contain_text('"y"')
+    assert API not in page.content() + page.url + guarded.log + json.dumps(page.context.storage_state())
+
+    button(page, "Forget token").click()
+    button(page, "Cancel").click()
+    expect(page.get_by_role("alert")).to_contain_text("needs the server's OPSERVE_API_TOKEN")
+    button(page, "Try again").click()
+    answer(page, "OPSERVE_API_TOKEN", API)
+    expect(button(page, "Send")).to_be_visible()
+
+
+def test_an_upload_asks_for_the_admin_token_before_it_sends(page, guarded):
+    uploads = []
+    page.on("request", lambda sent: sent.method == "PUT" and uploads.append(sent.url))
+    page.goto(f"{guarded.url}/ui")
+    answer(page, "OPSERVE_API_TOKEN", API)
+    expect(page.get_by_role("link", name="guarded")).to_be_visible()
+    choose_file(page, "second.json", json.dumps(DOUBLE).encode())
+    button(page, "Upload").click()
+    answer(page, "OPSERVE_ADMIN_TOKEN", "wrong")
+    expect(page.get_by_role("dialog")).to_contain_text("refused")
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("alert")).to_contain_text("needs the server's OPSERVE_ADMIN_TOKEN")
+    assert page.evaluate("Object.values(sessionStorage)") == [API]
+
+    button(page, "Upload").click()
+    answer(page, "OPSERVE_ADMIN_TOKEN", ADMIN)
+    expect(region(page, "Add a model")).to_contain_text("Stored as second")
+    assert len(uploads) == 1

@@ -1,0 +1,44 @@
+"""Models and steps that the console's tests share."""
+
+from playwright.sync_api import expect
+
+from support.timings import sampled
+
+PAIR = {"name": "x", "datatype": "FP32", "shape": ["N", 2]}
+DOUBLE = {
+    "inputs": [PAIR],
+    "nodes": [{"op": "Mul", "inputs": ["x", 2], "outputs": ["y"], "name": "double"}],
+    "outputs": ["y"],
+}
+
+
+def open_model(page, server, name, tab="timings"):
+    page.goto(f"{server.url}/ui#/models/{name}/{tab}")
+    expect(page.get_by_role("heading", level=1)).to_have_text(name)
+
+
+def serve_with_timings(server, name, model, inputs):
+    server.upload(name, model)
+    server.infer(name, inputs)
+    return sampled(server, name)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
+def choose_file(page, name, content):
+    page.set_input_files("input[type=file]", {"name": name, "mimeType": "", "buffer": content})
+
+
+def tab_to(page, target):
+    """Presses Tab until `target` has the focus, which must not take long."""
+    for _ in range(40):
+        if target.evaluate("element => element === document.activeElement"):
+            return
+        page.keyboard.press("Tab")
+    raise AssertionError(f"Tab does not reach {target}")
