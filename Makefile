@@ -5,7 +5,7 @@ BUILD_INPUTS := pyproject.toml $(shell find CMakeLists.txt ops service -name CMa
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-nodes test-slow test-deploy lint dev clean
+.PHONY: run test test-nodes test-slow test-deploy lint docs dev clean
 
 # Serves models/. Give flags in ARGS, as in `make run ARGS="--port 9000"`.
 run: $(VENV)/.installed
@@ -21,7 +21,9 @@ test-nodes: dev
 test-slow: dev
 	$(BIN)/pytest -m 'slow and not deploy' --timeout 3600 $(ARGS)
 
+# Containers, a Kubernetes API server and Ray. It installs them, and needs root on Debian 12.
 test-deploy: dev
+	PYTHON=$(PYTHON) .ci/deploy-tools
 	$(BIN)/pytest -m deploy --timeout 3600 $(ARGS)
 
 lint: dev
@@ -29,6 +31,10 @@ lint: dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The list of ops in the manual comes from their declarations.
+docs: dev
+	$(BIN)/python ops/op_list.py > docs/op-list.md
 
 dev: $(VENV)/.installed-dev
 

@@ -172,7 +172,11 @@ def test_unload_and_load(server, client):
         client.load_model("absent")
 
 
-def test_load_with_a_config_or_files_is_refused_by_name(client):
+def test_load_with_files_is_an_upload_and_a_config_with_effect_is_refused(client):
     files = {"file:1/model.onnx": times(7).SerializeToString()}
-    with pytest.raises(InferenceServerException, match=r"file: parameter.*PUT /models"):
-        client.load_model("sent", config='{"backend": "onnxruntime"}', files=files)
+    with pytest.raises(InferenceServerException, match=r"'max_batch_size' is not supported"):
+        client.load_model("sent", config='{"max_batch_size": 4}', files=files)
+    with pytest.raises(InferenceServerException, match="relative path"):
+        client.load_model("sent", config="{}", files=files | {"file:1/../up": b""})
+    client.load_model("sent", config='{"backend": "onnxruntime"}', files=files)
+    assert factor(client, "sent") == 7

@@ -16,7 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from opserve.api import openapi
 from opserve.api.inference import Inference, is_inference
 from opserve.api.replies import JsonResponse, error_response, given_request_id, log_request, new_request_id
-from opserve.api.routes import catalogue, changes, console, metrics, models, protocol
+from opserve.api.routes import catalogue, changes, console, metrics, models, protocol, repository
 from opserve.api.routes.common import Parts
 from opserve.errors import BadRequest, NotFound, OpserveError
 
@@ -27,7 +27,7 @@ ROUTERS = (
     catalogue.user,
     protocol.public,
     protocol.user,
-    protocol.admin,
+    repository.admin,
     metrics.user,
     console.user,
     console.public,

@@ -19,9 +19,9 @@ MAX_FILES = 4096
 _MODEL_PART = b"model"
 
 
-async def read_object(request: Request, example: str) -> dict[str, Any]:
+async def read_object(request: Request, example: str, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
     """An empty body is an empty object."""
-    body = b"".join([chunk async for chunk in _chunks(request, MAX_JSON_BYTES, "send less")])
+    body = b"".join([chunk async for chunk in _chunks(request, limit, "send less")])
     try:
         parsed = await asyncio.to_thread(json.loads, body.strip() or b"{}", parse_constant=str)
         json.dumps(parsed, ensure_ascii=False).encode()  # a lone surrogate could not be stored

@@ -14,6 +14,7 @@ TRITON_STAGES = {
     "compute_infer": "run",
     "compute_output": "encode",
 }
+SERVING_STATES = ("ready", "idle")  # an idle version starts on first use
 _PLATFORM = "onnxruntime_onnx"
 _UNCAPPED_BATCH_SIZE = 1024  # clients need a number, though any batch is accepted
 _NOT_LOADED = {"enabled": False, "reason": "The model has not been loaded."}

@@ -1,24 +1,27 @@
-"""The Open Inference Protocol apart from inference, Triton's extensions to it, and KServe's v1 routes."""
+"""The Open Inference Protocol apart from inference, with Triton's config and statistics, and KServe's v1."""
 
 from importlib import metadata
 
-from fastapi import Request
 from starlette.responses import Response
 
-from opserve.api.bodies import read_object
-from opserve.api.descriptions import error_of, oip_config, oip_metadata, oip_statistics, state_of
+from opserve.api.descriptions import (
+    SERVING_STATES,
+    error_of,
+    oip_config,
+    oip_metadata,
+    oip_statistics,
+    state_of,
+)
 from opserve.api.replies import JsonResponse, error_parts
 from opserve.api.routes.common import (
     Number,
     Parts,
     Server,
-    admin_routes,
-    json_body,
     public_routes,
     user_routes,
     versioned,
 )
-from opserve.errors import BadRequest, InvalidModel, Unavailable
+from opserve.errors import BadRequest, Unavailable
 from opserve.serving.model import Model
 from opserve.serving.version import Version
 
@@ -30,13 +33,9 @@ EXTENSIONS = (
     "parameters",
     "statistics",
 )
-_SERVES = ("ready", "idle")  # an idle version starts on first use
-_INDEX_STATES = {"ready": "READY", "idle": "READY", "loading": "LOADING"}
-_OPTIONAL_OBJECT = json_body({"type": "object"}, required=False)
 
 public = public_routes("Health")
 user = user_routes("Open Inference Protocol")
-admin = admin_routes("Open Inference Protocol")
 
 
 @public.get("/")
@@ -101,50 +100,9 @@ async def model_ready(server: Server, name: str, number: Number) -> Response:
     state = state_of(model, version)
     if version and state == "idle" and not version.info:  # only loading tells whether its file is sound
         await server.registry.acquire(name, number)
-    if state in _SERVES:
+    if state in SERVING_STATES:
         return JsonResponse({"name": name, "ready": True})
     return _not_ready(f"Model {name!r} is {state}. {error_of(model, version) or ''}".strip(), name=name)
-
-
-@admin.post("/v2/repository/index", openapi_extra=_OPTIONAL_OBJECT)
-async def repository_index(server: Server, request: Request) -> Response:
-    only_ready = (await read_object(request, '{"ready": true}')).get("ready")
-    entries = []
-    for name, model in sorted(server.registry.models.items()):
-        versions: list[Version | None] = [model.versions[number] for number in sorted(model.versions)]
-        for version in versions or [None]:
-            state = state_of(model, version)
-            reason = (
-                "" if state in _INDEX_STATES else "unloaded" if model.unloaded else error_of(model, version)
-            )
-            entry = {"name": name, "version": str(version.number) if version else "", "reason": reason}
-            if state in _SERVES or not only_ready:
-                entries.append(entry | {"state": _INDEX_STATES.get(state, "UNAVAILABLE")})
-    return JsonResponse(entries)
-
-
-@admin.post("/v2/repository/models/{name}/load", openapi_extra=_OPTIONAL_OBJECT)
-async def load_model(server: Server, request: Request, name: str) -> Response:
-    """Reads the model's folder again, and serves it on this server."""
-    parameters = (await read_object(request, "{}")).get("parameters")
-    if isinstance(parameters, dict) and any(key == "config" or key.startswith("file:") for key in parameters):
-        raise BadRequest(
-            "Loading with a config or file: parameter is not supported; upload with PUT /models/{name}, "
-            "and change settings with PATCH /models/{name}/settings.",
-            code="unsupported",
-        )
-    try:
-        await server.changes.load(name)
-    except InvalidModel as error:
-        raise BadRequest(error.message, code=error.code, problems=error.problems) from None
-    return JsonResponse({"name": name, "load": True})
-
-
-@admin.post("/v2/repository/models/{name}/unload", openapi_extra=_OPTIONAL_OBJECT)
-async def unload_model(server: Server, name: str) -> Response:
-    """Stops serving the model on this server, until it is loaded again."""
-    await server.changes.unload(name)
-    return JsonResponse({"name": name, "unload": True})
 
 
 @user.api_route("/v2/systemsharedmemory/{rest:path}", methods=["GET", "POST"], include_in_schema=False)
