@@ -21,10 +21,8 @@ _JOINED_BYTES = 16 << 10  # a shorter body is cheaper to copy than to write by i
 class _DirectCycle:
     """What uvicorn asks of the request in progress, for pipelining and shutdown."""
 
-    response_started = False
-    waiting_for_100_continue = False
-
     def __init__(self) -> None:
+        self.response_started = self.waiting_for_100_continue = False
         self.response_complete = True
         self.keep_alive = True
         self.disconnected = False

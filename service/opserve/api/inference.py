@@ -42,10 +42,12 @@ class Head(NamedTuple):
 
 
 class HttpCall(Call):
+    __slots__ = ("_path", "_respond")
+
     def __init__(self, plane: DataPlane, head: Head, respond: Respond) -> None:
-        super().__init__(plane, head.target, head.request_id or new_request_id())
-        self._path = head.path
+        self._path, target, request_id = head
         self._respond = respond
+        Call.__init__(self, plane, target, request_id or new_request_id())
 
     def succeeded(self, body: bytes, json_length: int | None, encoding: str | None) -> None:
         lines = _JSON if json_length is None else _BINARY % json_length

@@ -42,19 +42,21 @@ class PatientProtocol(HttpToolsProtocol):
 
     limits: ClassVar[Limits]
 
-    receiving = False  # between a request's first byte and its last
-    in_head = False
-    _bytes_in = 0  # since the last inspection
-    _head_bytes = 0
-    _unsent = 0
-    _held = 0
-    _allowance = math.inf
-    _idle_since = math.inf
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.receiving = False  # between a request's first byte and its last
+        self.in_head = False
+        self._refused = False
+        self._bytes_in = 0  # since the last inspection
+        self._head_bytes = 0
+        self._unsent = 0
+        self._held = 0
+        self._allowance = math.inf
+        self._idle_since = monotonic() - KEEP_ALIVE_SECONDS + self.limits.stall_seconds
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self)
-        self._idle_since = monotonic() - KEEP_ALIVE_SECONDS + self.limits.stall_seconds
         self._refused = len(self.connections) > self.limits.connections
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -17,25 +17,27 @@ MAX_BATCH_BYTES = 4 << 20  # of input: past the caches, a larger batch is only s
 class Job:
     """One request, or some rows of one. Once `done`, it has a `result` unless it was cancelled."""
 
+    # Slots, here and in the subclasses, because a small model's requests spend their time on attributes.
+    __slots__ = (
+        *("inputs", "outputs", "arrived", "deadline", "wants_profile", "done", "result", "run"),
+        *("size", "key", "rows", "length", "queued", "crashes", "split", "whole"),
+    )
     inputs: Values
     outputs: tuple[str, ...]
-    arrived = 0.0
-    deadline = math.inf
-    wants_profile = False
 
-    done = False
-    result: Values | OpserveError | None = None
-    run: "Run | None" = None  # that gave the result
-
-    # The scheduler's own.
-    size = 0
-    key: Hashable = None  # None: it runs alone
-    rows = 1
-    length = 0
-    queued = False
-    crashes = 0
-    split: "Split | None" = None
-    whole: "Job | None" = None
+    def __init__(self) -> None:
+        self.arrived = 0.0
+        self.deadline = math.inf
+        self.wants_profile = self.done = False
+        self.result: Values | OpserveError | None = None
+        self.run: Run | None = None  # that gave the result
+        # The rest is the scheduler's own.
+        self.size = self.length = self.crashes = 0
+        self.rows = 1
+        self.key: Hashable = None  # None: it runs alone
+        self.queued = False
+        self.split: Split | None = None
+        self.whole: Job | None = None
 
     def deliver(self) -> None:
         """Called once it is settled. A request tells its caller here."""
@@ -57,6 +59,7 @@ class Run:
     started: float
     rows: int
     ended: float = 0
+    output_bytes: int = 0
     profile: RunProfile | None = None
 
 

@@ -16,6 +16,7 @@ from opserve.serving.runner import Runner
 from opserve.serving.scheduler import deadline_exceeded
 from opserve.serving.timings import describe_run
 from opserve.serving.version import Version
+from opserve.settings import ModelSettings
 from opserve.values import Values, size_in_bytes
 from opserve.wire.codec import Codec, Order
 from opserve.wire.compression import MAX_COMPRESSED_REPLY, compress, decompress
@@ -23,6 +24,8 @@ from opserve.wire.compression import MAX_COMPRESSED_REPLY, compress, decompress
 _SMALL_BYTES = 64 << 10  # bodies that need no share of the memory budget: the connection limit bounds them
 _SHORT_TEXT_BYTES = 256 << 10  # what the event loop converts itself, in about a millisecond
 _BODIES_IN_BUDGET = 4
+
+_Encoded = tuple[bytes, int | None, str | None, float]  # body, JSON length, encoding, when encoding began
 
 log = logging.getLogger(__name__)
 
@@ -59,22 +62,26 @@ class DataPlane:
 class Call(Job):
     """A transport feeds and starts it, and then hears `succeeded` or `failed` once, unless it cancels."""
 
-    version: Version | None = None
-    stages = (0.0, 0.0, 0.0, 0.0)  # seconds, in the order of statistics.STAGES
+    __slots__ = (
+        *("plane", "target", "request_id", "version", "stages", "_codec", "_order", "_runner", "_task"),
+        *("_chunks", "_received", "_reserved", "_began", "_finished"),
+    )
+    stages: tuple[float, float, float, float]  # seconds, in the order of statistics.STAGES
     _codec: Codec
     _order: Order
-    _runner: Runner | None = None
-    _task: asyncio.Task[None] | None = None
-    _received = 0
-    _reserved = 0
-    _began = 0.0
-    _finished = False
 
     def __init__(self, plane: DataPlane, target: Target, request_id: bytes) -> None:
+        Job.__init__(self)
         self.plane = plane
         self.target = target
         self.request_id = request_id
+        self.version: Version | None = None
+        self._runner: Runner | None = None
+        self._task: asyncio.Task[None] | None = None
         self._chunks: list[bytes] = []
+        self._received = self._reserved = 0
+        self._began = 0.0
+        self._finished = False
 
     def succeeded(self, body: bytes, json_length: int | None, encoding: str | None) -> None:
         raise NotImplementedError
@@ -95,14 +102,15 @@ class Call(Job):
             return
         self._began = monotonic()
         target, body = self.target, b"".join(self._chunks)
-        self._chunks = []
+        self._chunks.clear()
         version = self.plane.registry.running(target.name, target.number)
-        if version is None or target.encoding or self._is_long(version, body):
+        if version is None or target.encoding or (len(body) > _SHORT_TEXT_BYTES and self._is_text(version)):
             self._task = asyncio.create_task(self._start_slowly(body))
             return
         try:
             self.version, self._codec = version, version.codecs[target.format]
-            self._submit(version, *self._codec.decode(body, target.json_length))
+            inputs, order = self._codec.decode(body, target.json_length)
+            self._submit(version, inputs, order)
         except Exception as error:
             self._fail(error)
 
@@ -117,24 +125,24 @@ class Call(Job):
             self._runner.cancel(self)
 
     def deliver(self) -> None:
-        outputs = self.result
+        outputs, run = self.result, self.run
         self.result = self._runner = None
         if self._finished:
-            return None
-        if not isinstance(outputs, dict):
-            return self._fail(outputs)
+            return
         try:
-            if self.target.reply_encoding or sum(map(size_in_bytes, outputs.values())) > _SHORT_TEXT_BYTES:
+            if run is None or not isinstance(outputs, dict):
+                self._fail(outputs)
+            elif self.target.reply_encoding or (
+                run.output_bytes > _SHORT_TEXT_BYTES and size_in_bytes(outputs.values()) > _SHORT_TEXT_BYTES
+            ):
                 self._task = asyncio.create_task(self._answer_slowly(outputs))
             else:
-                self._answer(*self._encode(outputs))
+                self._answer(self._encode(outputs))
         except Exception as error:
             self._fail(error)
-        return None
 
-    def _is_long(self, version: Version, body: bytes) -> bool:
-        if len(body) <= _SHORT_TEXT_BYTES:
-            return False
+    def _is_text(self, version: Version) -> bool:
+        """Binary numbers need no converting, however many they are."""
         json_length = self.target.json_length
         has_strings = any(port.datatype == "BYTES" for port in version.codecs["oip"].inputs.values())
         return json_length is None or json_length > _SHORT_TEXT_BYTES or has_strings
@@ -155,18 +163,16 @@ class Call(Job):
         self.plane.free_bytes += self._reserved
         self._reserved = 0
 
-    def _time_allowed(self, version: Version | None, asked: float | None = None) -> float:
+    def _time_allowed(self, timeout_ms: int, asked: float | None = None) -> float:
         """A request may shorten the model's deadline, not lengthen it."""
-        model = version or self.plane.registry.models.get(self.target.name)
-        seconds = model.settings.timeout_ms / 1000 if model else 60.0
-        asked = self.target.timeout or asked
+        asked, seconds = self.target.timeout or asked, timeout_ms / 1000
         return asked if asked and asked < seconds else seconds
 
     def _submit(self, version: Version, inputs: Values, order: Order) -> None:
         assert version.runner
         self.inputs, self.outputs, self._order = inputs, order.outputs, order
         self.wants_profile = self.target.timings
-        self.deadline = self._began + self._time_allowed(version, order.timeout)
+        self.deadline = self._began + self._time_allowed(version.settings.timeout_ms, order.timeout)
         self.arrived = monotonic()
         self._runner = version.runner
         if self._reserved:
@@ -175,7 +181,9 @@ class Call(Job):
 
     async def _start_slowly(self, body: bytes) -> None:
         """Waits for the model to load, or converts off the event loop."""
-        registry, target, seconds = self.plane.registry, self.target, self._time_allowed(None)
+        registry, target = self.plane.registry, self.target
+        model = registry.models.get(target.name)
+        seconds = self._time_allowed((model.settings if model else ModelSettings()).timeout_ms)
         decoded = None
         try:
             async with asyncio.timeout(seconds):
@@ -186,7 +194,7 @@ class Call(Job):
                     assert version.runner
                     self.version, self._codec = version, version.codecs[target.format]
                     version.runner.scheduler.check_room(len(body))
-                    if target.encoding or self._is_long(version, body):
+                    if target.encoding or (len(body) > _SHORT_TEXT_BYTES and self._is_text(version)):
                         decoded = await self._convert(self._decode, body)
                     else:
                         decoded = self._decode(body)
@@ -199,7 +207,7 @@ class Call(Job):
 
     async def _answer_slowly(self, outputs: Values) -> None:
         try:
-            self._answer(*await self._convert(self._encode, outputs))
+            self._answer(await self._convert(self._encode, outputs))
         except Exception as error:
             self._fail(error)
 
@@ -211,7 +219,7 @@ class Call(Job):
             body = decompress(body, self.target.encoding, self.plane.max_body)
         return self._codec.decode(body, self.target.json_length)
 
-    def _encode(self, outputs: Values) -> tuple[bytes, int | None, str | None, float]:
+    def _encode(self, outputs: Values) -> _Encoded:
         began = monotonic()
         extra = b',"timings":%b' % orjson.dumps(self._timings()) if self.wants_profile else b""
         body, json_length = self._codec.encode(outputs, self._order, self.request_id, extra)
@@ -228,20 +236,15 @@ class Call(Job):
         reason = self.version.timings_unavailable or "This run was too long to profile."
         return {"nodes": [], "batch_rows": self.run.rows, "unavailable": reason}
 
-    def _answer(
-        self, body: bytes, json_length: int | None, encoding: str | None, encode_began: float
-    ) -> None:
+    def _answer(self, encoded: _Encoded) -> None:
+        body, json_length, encoding, encode_began = encoded
         run, now, arrived = self.run, monotonic(), self.arrived
         assert run
         assert self.version
         self._finished = True
-        self.stages = stages = (
-            arrived - self._began,
-            run.started - arrived,
-            run.ended - run.started,
-            now - encode_began,
-        )
-        self.version.statistics.succeeded((*stages, self.rows), now)
+        decode, queue = arrived - self._began, run.started - arrived
+        self.stages = decode, queue, run.ended - run.started, now - encode_began
+        self.version.statistics.succeeded(self.stages, self.rows, now)
         self.succeeded(body, json_length, encoding)
 
     def _fail(self, error: Any) -> None:

@@ -18,6 +18,7 @@ from opserve.serving.scheduler import Scheduler
 from opserve.serving.statistics import Statistics
 from opserve.serving.workshop import Loaded
 from opserve.settings import ModelSettings
+from opserve.values import size_in_bytes
 from opserve.worker.handle import Worker, describe_exit
 from opserve.worker.mailbox import Mailbox
 from opserve.worker.merging import Verdict
@@ -200,6 +201,7 @@ class Runner:
                 batch.run.profile = profile
                 self._statistics.nodes.add(profile)
             kept = {name: v.copy() if type(v) is np.ndarray else v for name, v in outputs.items()}
+            batch.run.output_bytes = size_in_bytes(kept.values())
             self.scheduler.finish(batch, kept, seconds)
         elif isinstance(failure, Verdict):
             self.scheduler.distrust(batch)

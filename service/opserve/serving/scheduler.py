@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from opserve.errors import DeadlineExceeded, OpserveError, Unavailable
-from opserve.serving.batches import Batch, Cost, Job, Split
+from opserve.serving.batches import Batch, Cost, Job, Run, Split
 from opserve.settings import ModelSettings
 from opserve.values import Values, size_in_bytes
 from opserve.worker.merging import Verdict, cut_inputs, cut_outputs, merge_key, misshapen_output
@@ -49,7 +49,7 @@ class Scheduler:
             )
 
     def submit(self, job: Job) -> None:
-        job.size = sum(map(size_in_bytes, job.inputs.values()))
+        job.size = size_in_bytes(job.inputs.values())
         self.check_room(job.size)
         self._enqueue(job)
 
@@ -77,18 +77,17 @@ class Scheduler:
     def finish(self, batch: Batch, outputs: Values, seconds: float) -> None:
         self.running.remove(batch)
         self.cost.record(seconds, batch.size)
-        if not batch.is_merged:
-            return self._settle(batch.jobs[0], outputs, batch)
-        verdict = self.verdict
+        verdict, run = self.verdict, batch.run
         trusted = batch.verdict is verdict and verdict.enabled
-        if not trusted or misshapen_output(verdict, outputs, batch.run.rows, batch.length):
-            return self._retry_whole_and_alone(batch)
-        start = 0
-        for job in batch.jobs:
-            self._settle(
-                job, cut_outputs(verdict, outputs, start, start := start + job.rows, job.length), batch
-            )
-        return None
+        if not batch.is_merged:
+            self._settle(batch.jobs[0], outputs, run)
+        elif not trusted or misshapen_output(verdict, outputs, run.rows, batch.length):
+            self._retry_whole_and_alone(batch)
+        else:
+            stop = 0
+            for job in batch.jobs:
+                start, stop = stop, stop + job.rows
+                self._settle(job, cut_outputs(verdict, outputs, start, stop, job.length), run)
 
     def fail(self, batch: Batch, error: OpserveError) -> None:
         """Halves the batch until the culprit is alone."""
@@ -97,7 +96,7 @@ class Scheduler:
         if half:
             self._retries.extendleft((batch.jobs[half:], batch.jobs[:half]))
         else:
-            self._settle(batch.jobs[0], error, batch)
+            self._settle(batch.jobs[0], error, batch.run)
 
     def interrupt(self, batch: Batch) -> None:
         """The run was stopped through no fault of those who still wait for it."""
@@ -113,7 +112,7 @@ class Scheduler:
         """The worker died. A job fails if it was alone there and has seen `tolerated` crashes before."""
         jobs = [job for batch in self.running for job in batch.jobs]
         if len(jobs) == 1 and jobs[0].crashes >= tolerated:
-            self._settle(jobs[0], error, self.running[0])
+            self._settle(jobs[0], error, self.running[0].run)
         for job in reversed(jobs):
             job.crashes += 1
             self._retries.appendleft([job])
@@ -132,7 +131,10 @@ class Scheduler:
             self._enqueue(job)
 
     def cancel(self, job: Job) -> None:
-        self._close(job)
+        job.done = True
+        if job.queued:
+            self._dequeue(job)
+        self._forget_parts(job)
 
     def expire(self, now: float) -> float:
         """Fails the jobs whose deadline has passed, and gives the next time at which one may."""
@@ -206,12 +208,15 @@ class Scheduler:
         room = self._row_limit(first) - first.rows
         if first.key is not None and (room < 0 or first.split):
             return [self._draw_part(first, group, room + first.rows)]
-        jobs = [first]
-        while first.key is not None and group and group[0].rows <= room and not group[0].split:
+        jobs, size = [first], first.size
+        while first.key is not None and group and (job := group[0]).rows <= room and not job.split:
             jobs.append(group.popleft())
-            room -= jobs[-1].rows
-        for job in jobs:
-            self._leave_queue(job)
+            room -= job.rows
+            size += job.size
+            job.queued = False
+        first.queued = False
+        self.waiting -= len(jobs)
+        self._waiting_bytes -= size
         return jobs
 
     def _draw_part(self, job: Job, group: deque[Job], limit: int) -> Job:
@@ -250,40 +255,35 @@ class Scheduler:
             part.done, part.whole = True, None
         job.split = None
 
-    def _close(self, job: Job) -> None:
-        job.done = True
-        if job.queued:
-            self._dequeue(job)
-        if job.split:
-            self._forget_parts(job)
-
-    def _settle(self, job: Job, result: Values | OpserveError, batch: Batch | None = None) -> None:
+    def _settle(self, job: Job, result: Values | OpserveError, run: Run | None = None) -> None:
         if job.done:
             return
-        job.result, job.run = result, batch.run if batch else None
-        self._close(job)
+        job.result, job.run, job.done = result, run, True
+        if job.queued or job.split:
+            self.cancel(job)
         if job.whole is None:
             self.settled.append(job)
         elif isinstance(result, OpserveError):
-            self._settle(job.whole, result, batch)
+            self._settle(job.whole, result, run)
         else:
-            self._join(job.whole, job, batch)
+            self._join(job.whole, job)
 
-    def _join(self, job: Job, last: Job, batch: Batch | None) -> None:
+    def _join(self, job: Job, last: Job) -> None:
         assert job.split
         job.split.rows_answered += last.rows
         if job.split.rows_answered < job.rows:
-            return None
+            return
         parts = job.split.parts
         try:
             joined = {name: self._joined(name, [part.result for part in parts]) for name in job.outputs}
         except ValueError:  # the shape of an output depends on which rows it was given
-            return self._run_whole(job)
-        self._settle(job, joined)
-        job.run = parts[0].run
-        if job.run and batch:
-            job.run.ended = batch.run.ended
-        return None
+            self._run_whole(job)
+            return
+        whole_run = parts[0].run
+        assert whole_run
+        assert last.run
+        whole_run.ended, whole_run.output_bytes = last.run.ended, size_in_bytes(joined.values())
+        self._settle(job, joined, whole_run)
 
     def _joined(self, name: str, results: list[Any]) -> Any:
         pieces = [result[name] for result in results]

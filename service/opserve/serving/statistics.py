@@ -13,7 +13,7 @@ STAGES = ("decode", "queue", "run", "encode")
 STAGE_BOUNDS = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5))
 WINDOW = 2048
 _EXACT_BATCH_ROWS = 256  # larger batches are counted by the next power of two
-_COLUMNS = len(STAGES) + 1
+_FOLD_AT = 512 * len(STAGES)
 
 
 class Statistics:
@@ -27,9 +27,9 @@ class Statistics:
         self.batch_rows_total = 0
         self._recent_batches: deque[int] = deque(maxlen=WINDOW)
         self._last_success = 0.0
+        self.rows = 0
         # These are up to date only after `fold`.
         self.successes = 0
-        self.rows = 0
         self.stage_seconds = np.zeros(len(STAGES))
         self.stage_buckets = np.zeros((len(STAGES), len(STAGE_BOUNDS) + 1), np.int64)
         self._recent: Array = np.empty((0, len(STAGES)))
@@ -40,11 +40,12 @@ class Statistics:
         """Since the epoch; 0 if there was none."""
         return int(1000 * (time.time() - time.monotonic() + self._last_success)) if self._last_success else 0
 
-    def succeeded(self, stages_and_rows: tuple[float, ...], now: float) -> None:
+    def succeeded(self, stages: tuple[float, ...], rows: int, now: float) -> None:
         """Only notes the request: NumPy sums up many of them for the price of one."""
         self._last_success = now
-        self._unfolded += stages_and_rows
-        if len(self._unfolded) >= 512 * _COLUMNS:
+        self.rows += rows
+        self._unfolded += stages
+        if len(self._unfolded) >= _FOLD_AT:
             self.fold()
 
     def failed(self, code: str, seconds: float) -> None:
@@ -61,11 +62,9 @@ class Statistics:
     def fold(self) -> None:
         if not self._unfolded:
             return
-        table = np.array(self._unfolded).reshape(-1, _COLUMNS)
+        stages = np.array(self._unfolded).reshape(-1, len(STAGES))
         self._unfolded.clear()
-        stages = table[:, :-1]
-        self.successes += len(table)
-        self.rows += int(table[:, -1].sum())
+        self.successes += len(stages)
         self.stage_seconds += stages.sum(axis=0)
         for buckets, seconds in zip(self.stage_buckets, stages.T, strict=True):
             buckets += np.bincount(np.searchsorted(STAGE_BOUNDS, seconds), minlength=len(buckets))

@@ -1,6 +1,7 @@
 """One version of a model: its files, what is known about it, and its runner while it is loaded."""
 
 import asyncio
+import functools
 import logging
 import shutil
 from pathlib import Path
@@ -148,7 +149,7 @@ class Version:
         folder = workshop.new_folder()
         try:
             if source.version.is_spec:
-                await workshop.build(path, folder, lambda *model: self._host.files_of(*model, inlining))
+                await workshop.build(path, folder, functools.partial(self._host.files_of, inlining=inlining))
             else:
                 await workshop.copy(path, folder)
             if self._copy is None and not self._closed:

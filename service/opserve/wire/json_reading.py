@@ -21,6 +21,7 @@ Spans = list[tuple[int, int]]
 # Parsed JSON and Python strings take tens of times the memory of their text.
 MAX_OUTLINE_BYTES = 8 << 20
 MAX_STRINGS = 2_000_000
+MAX_MEMBERS = 100_000
 MAX_RANK = 32
 _SPAN_KEY = "\0"
 
@@ -49,7 +50,7 @@ def parse_outline(outline: bytes) -> Any:
 
 
 def parse_object(outline: bytes, example: str) -> dict[str, Any]:
-    parsed = parse_outline(outline) if outline.strip() else None
+    parsed: Any = parse_outline(outline) if outline.strip() else None
     if not is_object(parsed):
         raise BadRequest(f"The body must be a JSON object such as {example}.", code="invalid_json")
     return dict(parsed)
@@ -78,6 +79,7 @@ def read_items(name: str, value: Any, body: bytes, spans: Spans) -> tuple[list[A
         value = parse_outline(outline)
     if not isinstance(value, list):
         raise BadRequest(f"Input {name!r} is a sequence, so it must be a list.", code="invalid_tensor")
+    check_member_count(name, len(value))
     return value, body, spans
 
 
@@ -91,6 +93,13 @@ def read_tensor(name: str, datatype: Datatype, value: Any, body: bytes, spans: S
         return _narrow(array, datatype) if datatype.name in ("FP16", "BF16") else array
     except ValueError as error:
         raise BadRequest(f"Input {name!r} ({datatype.name}) {error}.", code="invalid_tensor") from None
+
+
+def check_member_count(name: str, count: int) -> None:
+    if count > MAX_MEMBERS:
+        raise TooLarge(
+            f"Input {name!r} is a sequence of more than {MAX_MEMBERS:,} members; split the request."
+        )
 
 
 def check_string_count(name: str, count: int) -> None:

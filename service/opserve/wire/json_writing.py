@@ -9,6 +9,7 @@ from opserve.values import Array
 
 _CHUNK = 1 << 16  # elements written in one call, and so between chances for other threads to run
 _SPELLINGS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+_N = ord("n")  # of null
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
 
 
@@ -36,7 +37,7 @@ def write_tensor(array: Array) -> bytes:
     if kind == "V":  # BF16
         array = array.astype(np.float32)
     text = orjson.dumps(np.ascontiguousarray(array), option=_NUMPY)
-    return _spell_nulls(text, array) if b"n" in text else text
+    return _spell_nulls(text, array) if _N in text else text
 
 
 def _write_in_chunks(array: Array) -> bytes:

@@ -61,9 +61,7 @@ class OipCodec(Codec):
                 array = read_binary(name, datatype, sent_shape, _take(body, at, binary_size, name))
                 at += binary_size
             array = array.reshape(shape)
-            inputs[name] = (
-                [array[i, ...] for i in range(min(len(array), size or 1))] if is_sequence else array
-            )
+            inputs[name] = _members(array) if is_sequence else array
         if at != len(body):
             raise BadRequest(
                 f"The body has {len(body) - at} bytes that no input's binary_data_size accounts for."
@@ -134,6 +132,10 @@ def _describe(name: str, dtype: np.dtype[Any], shape: Shape) -> bytes:
     return orjson.dumps({"name": name, "datatype": BY_NUMPY[dtype].name, "shape": shape})[:-1] + b","
 
 
+def _members(stacked: Array) -> list[Array]:
+    return [stacked[index, ...] for index in range(len(stacked))]
+
+
 def _take(body: bytes, start: int, size: int, name: str) -> memoryview:
     if start + size > len(body):
         raise BadRequest(
@@ -164,5 +166,5 @@ def _classify(wanted: WantedOutput, scores: Array, labels: Sequence[Any]) -> Arr
     for place, index in np.ndenumerate(best):
         score = rows[place[0], index]
         written = str(score) if rows.dtype.kind in "iu" else f"{float(score):f}"
-        classes[place] = f"{written}:{index}" + (f":{labels[index]}" if index < len(labels) else "")
+        classes[place] = f"{written}:{index}" + (f":{labels[int(index)]}" if index < len(labels) else "")
     return classes if scores.ndim > 1 else classes[0]

@@ -11,7 +11,7 @@ from opserve.errors import BadRequest
 from opserve.signature import Port
 from opserve.values import Shape
 from opserve.wire.codec import Codec, Order, Reshape, datatype_of, fit_shape
-from opserve.wire.json_reading import MAX_RANK, is_object, parse_object
+from opserve.wire.json_reading import MAX_RANK, check_member_count, is_object, parse_object
 from opserve_ops.datatypes import Datatype
 
 _EXAMPLE = '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}'
@@ -143,6 +143,7 @@ def _given(codec: Codec, port: Port, tensor: dict[str, Any]) -> GivenInput:
     is_sequence = port.kind == "sequence"
     if is_sequence:  # its members are the tensor's slices along the first axis
         shape = (sent[0] if sent else 1, *fit_shape(port, sent[1:]))
+        check_member_count(port.name, shape[0])
     else:
         shape = fit_shape(port, reshaped(sent, codec.interface.input_reshapes.get(port.name)))
     data = [] if data is None else data

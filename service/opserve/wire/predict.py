@@ -56,7 +56,7 @@ def _write_predictions(outputs: Values, order: Order) -> bytes:
 
 
 def _row_count(value: Any) -> int | None:
-    return len(value) if isinstance(value, list) or getattr(value, "ndim", 0) else None
+    return len(value) if isinstance(value, list) or getattr(value, "shape", None) else None
 
 
 def _row(value: Any, index: int) -> Any:

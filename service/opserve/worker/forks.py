@@ -64,7 +64,7 @@ class Forks:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr.fileno(),  # what a Python op prints must not mix with a command's output
-                start_new_session=True,  # Ctrl-C is for the server, which then finishes its requests
+                process_group=0,  # Ctrl-C is for the server, which then finishes its requests
             )
 
     async def _greet(self) -> None:

@@ -79,7 +79,9 @@ def cut_inputs(verdict: Verdict, inputs: Values, start: int, stop: int, length: 
 
 def cut_outputs(verdict: Verdict, outputs: Values, start: int, stop: int, length: int) -> Values:
     shared = verdict.shared_outputs
-    own = {name: value if name in shared else value[start:stop] for name, value in outputs.items()}
+    own = {}
+    for name, value in outputs.items():  # quicker than a comprehension, which is a call of its own
+        own[name] = value if name in shared else value[start:stop]
     if length and verdict.padding:
         own |= {name: own[name][:, :length] for name in verdict.padding.outputs if name in own}
     return own

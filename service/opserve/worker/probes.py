@@ -84,11 +84,7 @@ class FirstRequests:
         """Gives the requests to decide from, once there are enough that could be merged."""
         key, rows, _ = merge_key(self._verdict, inputs)
         with self._lock:
-            if (
-                not rows
-                or not self._verdict.pending
-                or sum(map(size_in_bytes, inputs.values())) > _KEPT_REQUEST_BYTES
-            ):
+            if not rows or not self._verdict.pending or size_in_bytes(inputs.values()) > _KEPT_REQUEST_BYTES:
                 return None
             group = self._groups[key] = self._groups.pop(key, [])
             if not any(_same_rows(self._verdict, inputs, kept) for kept in group):

@@ -104,5 +104,5 @@ def _timed_run(session: Session, inputs: Values, trial: Trial) -> Solo:
         started = time.perf_counter()
         outputs = session.run(inputs)
         times.append(time.perf_counter() - started)
-    trial.run_seconds, trial.run_bytes = min(times), sum(map(size_in_bytes, inputs.values()))
+    trial.run_seconds, trial.run_bytes = min(times), size_in_bytes(inputs.values())
     return Solo(inputs, outputs)
