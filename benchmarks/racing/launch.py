@@ -1,0 +1,98 @@
+"""Installs a peer in an environment of its own, and runs its program from peers/."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import httpx
+
+from harness.models import model_file
+from harness.processes import family
+from racing.answers import ContestantError, questions
+from racing.workloads import Configuration, Workload
+
+PROGRAMS = Path(__file__).with_name("peers")
+HOST = "127.0.0.1"
+START_SECONDS = 120
+
+
+def install(home: Path, name: str, requirements: Sequence[str]) -> None:
+    """Does nothing if all is there. Every peer gets the runtime that opserve has."""
+    tools, environment = home / "tools", home / "venvs" / name
+    uv = tools / "bin" / "uv"
+    if not uv.exists():
+        subprocess.run([sys.executable, "-m", "venv", tools], check=True)
+        subprocess.run(
+            [tools / "bin" / "pip", "install", "-q", "--disable-pip-version-check", "uv"], check=True
+        )
+    if not environment.exists():
+        subprocess.run([uv, "venv", "-q", "-p", sys.executable, environment], check=True)
+    packages = [f"onnxruntime=={version('onnxruntime')}", *requirements]
+    subprocess.run([uv, "pip", "install", "-q", "-p", environment, *packages], check=True)
+
+
+def free_ports() -> tuple[int, int]:
+    with socket.create_server((HOST, 0)) as first, socket.create_server((HOST, 0)) as second:
+        return first.getsockname()[1], second.getsockname()[1]
+
+
+def check_loopback(name: str, pid: int) -> None:
+    for process in family(pid):
+        for opened in process.net_connections("tcp"):
+            if opened.laddr.ip not in (HOST, f"::ffff:{HOST}"):
+                raise ContestantError(f"{name} has a socket on {opened.laddr.ip}, which is not loopback.")
+
+
+def comes_up(process: subprocess.Popen[bytes], url: str, home: Path, workload: Workload) -> bool:
+    """Peers differ in their health routes, and some listen before the model is loaded."""
+    request, _ = questions(home, workload)[0]
+    deadline = time.monotonic() + START_SECONDS
+    with httpx.Client(base_url=url, trust_env=False) as client:
+        while process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.HTTPError):
+                return request.send(client).is_success
+            time.sleep(0.1)
+    return False
+
+
+def stop(process: subprocess.Popen[bytes]) -> None:
+    """The peer leads a process group of its own, which holds any workers that outlive it."""
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(3)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+@contextmanager
+def launched(
+    home: Path, name: str, workload: Workload, configuration: Configuration
+) -> Iterator[tuple[str, int]]:
+    """Yields the peer's URL and process id, once it answers."""
+    port, spare_port = free_ports()
+    job = {"name": workload.model, "file": str(model_file(home, workload.model)), **configuration._asdict()}
+    job |= {"host": HOST, "port": port, "spare_port": spare_port}
+    environment = {**os.environ, "PEER_JOB": json.dumps(job), "PYTHONPATH": str(PROGRAMS)}
+    command = [home / "venvs" / name / "bin" / "python", PROGRAMS / f"run_{name}.py"]
+    url, log_file = f"http://{HOST}:{port}", home / f"{name}.log"
+    with tempfile.TemporaryDirectory() as folder, log_file.open("wb") as log:
+        process = subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
+        try:
+            if not comes_up(process, url, home, workload):
+                raise ContestantError(f"{name} did not start; see {log_file}.")
+            check_loopback(name, process.pid)
+            yield url, process.pid
+        finally:
+            stop(process)
