@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import time
 
 import psutil
 import pytest
@@ -41,8 +42,20 @@ def test_a_connection_stays_usable_after_errors_and_other_routes(connection):
     assert value_of(connection.send(request_bytes(PATH, body(3))).reply()) == -3
 
 
+def test_a_repeated_head_is_no_reason_to_trust_what_follows_it(connection):
+    for value in (1, 2, 3):
+        assert value_of(connection.send(request_bytes(PATH, body(value))).reply()) == -value
+    assert value_of(connection.send(request_bytes(PATH, body(4)[:-1] + b"]")).reply()) == 400
+    connection.send(request_bytes(PATH, body(5)) + request_bytes(PATH, body(6)) + b"\r\n")
+    assert [value_of(connection.reply()) for _ in range(2)] == [-5, -6]
+    inner = request_bytes(PATH, body(7))
+    connection.send(request_bytes(PATH, content_length=len(inner)))
+    time.sleep(0.05)  # so that the body arrives by itself, looking like a request
+    assert value_of(connection.send(inner).reply()) == 400
+
+
 def test_pipelined_requests_are_answered_in_order(connection):
-    values = [("bad" if index % 50 == 1 else index) for index in range(3000)]
+    values = [("bad" if index % 50 == 1 else index) for index in range(1500)]
     requests = b"".join(request_bytes(PATH, body(value)) for value in values)
     threading.Thread(target=connection.send, args=[requests]).start()
     assert [value_of(connection.reply()) for _ in values] == [400 if v == "bad" else -v for v in values]

@@ -16,16 +16,20 @@ from opserve.errors import OpserveError
 
 _NEEDS_UVICORN = {b"expect", b"transfer-encoding"}
 _JOINED_BYTES = 16 << 10  # a shorter body is cheaper to copy than to write by itself
+_KNOWN_HEADS = 1024
+_KNOWN_HEAD_BYTES = 1024
+
+# Clients repeat their request line and headers to the byte, and the same bytes pass the same checks.
+# By those bytes: what they said, and the length of the whole request.
+_known_heads: dict[bytes, tuple[Head, int]] = {}
 
 
 class _DirectCycle:
     """What uvicorn asks of the request in progress, for pipelining and shutdown."""
 
     def __init__(self) -> None:
-        self.response_started = self.waiting_for_100_continue = False
-        self.response_complete = True
-        self.keep_alive = True
-        self.disconnected = False
+        self.response_started = self.waiting_for_100_continue = self.disconnected = False
+        self.response_complete = self.keep_alive = True
         self.message_event = self
 
     def set(self) -> None:
@@ -38,8 +42,9 @@ class Connection(PatientProtocol):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._direct: Any = _DirectCycle()
+        self._plane = self.limits.plane
         self._fields: list[tuple[bytes, bytes]] = []
-        self._admitted: tuple[bytes, list[tuple[bytes, bytes]], Head | None] = b"", [], None
+        self._heads: list[Head | None] = []  # of the requests that began in the latest data
         self._incoming: HttpCall | None = None  # whose body is arriving
         self._call: HttpCall | None = None  # that is not yet answered
 
@@ -52,21 +57,18 @@ class Connection(PatientProtocol):
     def parse(self, data: bytes) -> None:
         if self.timeout_keep_alive_task:
             self._unset_keepalive_if_required()
-        while True:
-            try:
-                return self.parser.feed_data(data)
-            except httptools.HttpParserError:
-                return self.send_400_response("")
-            except httptools.HttpParserUpgrade as upgrade:
-                if self.parser.get_method() == b"CONNECT":
-                    return self.send_400_response("")
-                data = self._head_without_upgrade() + data[upgrade.args[0] :]
-                self.parser = httptools.HttpRequestParser(self)
-
-    def _head_without_upgrade(self) -> bytes:
-        """Java's client offers HTTP/2 by default, and the parser then takes the body for that protocol."""
-        fields = (b"%b: %b\r\n" % field for field in self._fields if field[0].lower() != b"upgrade")
-        return b"%b %b HTTP/1.1\r\n%b\r\n" % (self.parser.get_method(), self.url, b"".join(fields))
+        if self.receiving:
+            self._feed_parser(data)
+            return
+        text = data[: data.find(b"\r\n\r\n", 0, _KNOWN_HEAD_BYTES) + 4]
+        known = _known_heads.get(text)
+        if known and known[1] == len(data) and self._is_free():
+            call = self._begin(known[0])
+            call.feed(data[len(text) :])
+            call.start()
+        else:
+            self._feed_parser(data)
+            self._remember(text, len(data))
 
     def on_message_begin(self) -> None:
         self.receiving = self.in_head = True
@@ -77,28 +79,16 @@ class Connection(PatientProtocol):
         self._fields.append((name, value))
 
     def on_headers_complete(self) -> None:
-        parser, cycle = self.parser, self.cycle
-        if parser.should_upgrade():
+        if self.parser.should_upgrade():
             return
         self.head_complete()
-        url, fields, head = self._admitted
-        if url != self.url or fields != self._fields:  # a client mostly repeats its last request's
-            if len(self.url) + sum(len(name) + len(value) for name, value in self._fields) > MAX_HEAD_BYTES:
-                self.refuse(head_too_large())
-                raise head_too_large()  # stops the parser
-            head = self._admit()
-            self._admitted = self.url, self._fields, head
-        if (
-            head
-            and (cycle is None or cycle.response_complete)
-            and not (self.flow.write_paused or self.server_state.lame_duck)
-            and parser.get_method() == b"POST"
-            and parser.should_keep_alive()
-            and parser.get_http_version() == "1.1"
-        ):
-            self.cycle = self._direct
-            self._direct.response_complete = False
-            self._incoming = self._call = HttpCall(self.limits.plane, head, self._respond)
+        if len(self.url) + sum(len(name) + len(value) for name, value in self._fields) > MAX_HEAD_BYTES:
+            self.refuse(head_too_large())
+            raise head_too_large()  # stops the parser
+        head = self._admit() if self._is_free() else None
+        self._heads.append(head)
+        if head:
+            self._incoming = self._begin(head)
         else:
             self._hand_to_uvicorn()
 
@@ -116,15 +106,55 @@ class Connection(PatientProtocol):
         elif not self.in_head:
             super().on_message_complete()
 
+    def _feed_parser(self, data: bytes) -> None:
+        self._heads.clear()
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserError:
+                return self.send_400_response("")
+            except httptools.HttpParserUpgrade as upgrade:
+                if self.parser.get_method() == b"CONNECT":
+                    return self.send_400_response("")
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+
+    def _head_without_upgrade(self) -> bytes:
+        """Java's client offers HTTP/2 by default, and the parser then takes the body for that protocol."""
+        fields = (b"%b: %b\r\n" % field for field in self._fields if field[0].lower() != b"upgrade")
+        return b"%b %b HTTP/1.1\r\n%b\r\n" % (self.parser.get_method(), self.url, b"".join(fields))
+
+    def _remember(self, text: bytes, length: int) -> None:
+        """If the data was exactly one request for the direct way, and `text` its head."""
+        head = self._heads[0] if len(self._heads) == 1 and not self.receiving else None
+        is_head = text.startswith(b"POST ") and text.endswith(b"\r\n\r\n")
+        if head and is_head and len(text) + head.content_length == length:
+            if len(_known_heads) == _KNOWN_HEADS:
+                _known_heads.clear()
+            _known_heads[text] = head, length
+
+    def _is_free(self) -> bool:
+        idle = self.cycle is None or self.cycle.response_complete
+        return idle and not (self.flow.write_paused or self.server_state.lame_duck)
+
     def _admit(self) -> Head | None:
-        headers = {name.lower(): value.rstrip(b" \t") for name, value in self._fields}
-        if self.inference is None or not _NEEDS_UVICORN.isdisjoint(headers) or not self.url.isascii():
+        parser, headers = self.parser, {name.lower(): value.rstrip(b" \t") for name, value in self._fields}
+        usual = parser.get_method() == b"POST" and parser.get_http_version() == "1.1" and self.url.isascii()
+        if not (
+            self.inference and usual and parser.should_keep_alive() and _NEEDS_UVICORN.isdisjoint(headers)
+        ):
             return None
         path, _, query = self.url.partition(b"?")
         try:
             return self.inference.admit(unquote(path), query, headers)
         except OpserveError:
             return None
+
+    def _begin(self, head: Head) -> HttpCall:
+        self.cycle = self._direct
+        self._direct.response_complete = False
+        self._call = call = HttpCall(self._plane, head, self._respond)
+        return call
 
     def _hand_to_uvicorn(self) -> None:
         url, fields, self._fields = self.url, self._fields, []
@@ -139,11 +169,16 @@ class Connection(PatientProtocol):
         self._call, cycle.response_complete = None, True
         if transport.is_closing():
             return
-        ending = b"\r\n" if cycle.keep_alive else b"connection: close\r\n\r\n"
+        parts = (
+            STATUS_LINE[status],
+            lines,
+            b"\r\n" if cycle.keep_alive else b"connection: close\r\n\r\n",
+            body,
+        )
         if len(body) < _JOINED_BYTES:
-            transport.write(b"".join((STATUS_LINE[status], lines, ending, body)))
+            transport.write(b"".join(parts))
         else:
-            transport.writelines((STATUS_LINE[status], lines, ending, body))
+            transport.writelines(parts)
         if not cycle.keep_alive:
             transport.close()
         elif self.pipeline:

@@ -39,13 +39,14 @@ class Head(NamedTuple):
     path: str
     target: Target
     request_id: bytes | None
+    content_length: int
 
 
 class HttpCall(Call):
     __slots__ = ("_path", "_respond")
 
     def __init__(self, plane: DataPlane, head: Head, respond: Respond) -> None:
-        self._path, target, request_id = head
+        self._path, target, request_id, _ = head
         self._respond = respond
         Call.__init__(self, plane, target, request_id or new_request_id())
 
@@ -78,7 +79,7 @@ class Inference:
             return None
         self._access.check_site(headers)
         self._access.check_user(headers)
-        if int(headers.get(b"content-length", 0)) > self.plane.max_body:
+        if (content_length := int(headers.get(b"content-length", 0))) > self.plane.max_body:
             raise self.plane.too_large()
         name, version = route["name"] or route["v1_name"], route["version"] or route["v1_version"]
         parameters = dict(parse_qsl(query.decode("latin-1"))) if query else {}
@@ -92,7 +93,7 @@ class Inference:
             request_encoding(headers.get(b"content-encoding", b"").decode("latin-1")),
             reply_encoding(headers.get(b"accept-encoding", b"").decode("latin-1")),
         )
-        return Head(path, target, given_request_id(headers))
+        return Head(path, target, given_request_id(headers), content_length)
 
     async def serve(self, head: Head, receive: Receive, send: Send) -> None:
         """Over ASGI."""

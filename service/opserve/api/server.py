@@ -1,6 +1,7 @@
 """Puts the server together, and runs it until it is told to stop."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import resource
@@ -27,6 +28,7 @@ from opserve.settings import ServerSettings
 from opserve.worker.forks import Forks
 
 _BACKLOG = 4096
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _BLOCKING_THREADS = 32  # for the store and the disk; a slow upload or an outage must not hold them all
 
 log = logging.getLogger(__name__)
@@ -62,11 +64,19 @@ class _Server(uvicorn.Server):
 def run(settings: ServerSettings, forks: Forks) -> None:
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    _reuse_large_buffers()
     workshop = Workshop(settings, forks)
     try:
         uvloop.run(_serve(settings, workshop))
     finally:
         workshop.close()
+
+
+def _reuse_large_buffers() -> None:
+    """glibc would map and unmap each large body, and its page faults cost as much as parsing it."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, 32 << 20)
+        set_option(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 async def _serve(settings: ServerSettings, workshop: Workshop) -> None:
