@@ -1,11 +1,9 @@
 """GET /models/{name}/graph."""
 
-import itertools
-
 import numpy as np
 import onnx
 
-from support.console import DOUBLE, PAIR, serve_with_timings
+from support.console import DOUBLE, serve_with_timings
 from support.models import minilm_feeds, minilm_file, parse
 
 
@@ -83,11 +81,3 @@ def test_each_version_has_its_own_drawing(server):
     assert [node["kind"] for node in drawing_of(server, "drawn-twice")["nodes"]] == ["input", "output"]
     assert ("x", "double") in named_edges(drawing_of(server, "drawn-twice/versions/1"))
     assert server.http.get("/models/drawn-twice/versions/3/graph").status_code == 404
-
-
-def test_a_graph_too_tangled_to_draw_is_refused(server):
-    tensors = ["x", *(f"t{at}" for at in range(600))]
-    nodes = [{"op": "Add", "inputs": [a, "x"], "outputs": [b]} for a, b in itertools.pairwise(tensors)]
-    server.upload("drawn-tangle", {"inputs": [PAIR], "nodes": nodes, "outputs": tensors[-1:]})
-    reply = server.http.get("/models/drawn-tangle/graph")
-    assert (reply.status_code, reply.json()["code"]) == (413, "graph_too_large")

@@ -3,7 +3,8 @@
 import json
 from urllib.parse import quote
 
-from playwright.sync_api import expect
+import pytest
+from playwright.sync_api import Error, expect
 
 from support.console import button, choose_file, open_model, region, serve_with_timings
 
@@ -62,3 +63,5 @@ def test_names_in_files_problems_and_the_address(page, server):
     expect_text(page, page.get_by_role("alert"))
     page.goto(f"{server.url}/ui#/models/{quote('<img src=x class=planted>')}")
     expect(page.get_by_role("alert")).to_contain_text("<img src=x class=planted>")
+    with pytest.raises(Error, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = '<b>'")

@@ -145,4 +145,19 @@ def test_a_thousand_nodes_can_be_explored(page, server):
     box(page, quickest).click()
     expect(page.locator("tr.selected .name")).to_have_text(quickest)
     expect(page.locator("tr.selected")).to_be_in_viewport()
-    expect(column(page, "name")).to_have_count(1000)
+    button(page, "Previous rows").click()
+    expect(region(page, "Timings")).to_contain_text("801 to 900 of 1,000")
+    expect(column(page, "name")).to_have_text([row["name"] for row in timings["nodes"][800:900]])
+
+
+def test_a_graph_too_tangled_to_draw_leaves_the_table(page, server):
+    tensors = ["x", *(f"t{at}" for at in range(600))]
+    nodes = [{"op": "Add", "inputs": [a, "x"], "outputs": [b]} for a, b in itertools.pairwise(tensors)]
+    spec = {"inputs": [PAIR], "nodes": nodes, "outputs": tensors[-1:]}
+    serve_with_timings(server, "tangle", spec, {"x": [[1, 2]]})
+    reply = server.http.get("/models/tangle/graph")
+    assert (reply.status_code, reply.json()["code"]) == (413, "graph_too_large")
+    open_model(page, server, "tangle")
+    expect(region(page, "Graph")).to_have_text(reply.json()["error"])
+    column(page, "name").first.click()
+    expect(region(page, "Selection")).to_contain_text("Add")

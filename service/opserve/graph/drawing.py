@@ -18,9 +18,9 @@ _LAYOUT = {
     "direction": "topbottom",
     "spacing": {"layer_gap": 20, "node_gap": 14, "dummy_gap": 10, "stub": 6},
     "limits": {"max_nodes": MAX_NODES, "max_edges": MAX_EDGES, "max_dummies": _MAX_ROWS_CROSSED},
-    # With the default for any of these, a node with 200 consumers takes many seconds.
+    "coords": {"branch_bands": False, "branch_style": "free"},
+    # With the defaults for these, a node with 200 consumers takes many seconds.
     "effort": "fast",
-    "coords": {"placement": "brandes_koepf", "branch_bands": False},
     "routing": {"merge_edges": "both"},
     "tuning": {"routing": {"port_relax_rounds": 0, "overlap_repair_rounds": 0}},
 }

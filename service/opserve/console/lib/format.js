@@ -1,10 +1,6 @@
 // Numbers and shapes, as people read them.
 
-const LOCALE = "en";
-
-function rounded(value) {
-  return value.toLocaleString(LOCALE, { maximumSignificantDigits: 3 });
-}
+const rounded = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 }).format;
 
 function scaled(value, units) {
   const power = Math.min(Math.floor(Math.log10(Math.max(value, 1)) / 3), units.length - 1);
@@ -13,7 +9,7 @@ function scaled(value, units) {
 
 export const duration = (microseconds) => scaled(microseconds, ["µs", "ms", "s"]);
 export const bytes = (size) => scaled(size, ["B", "kB", "MB", "GB"]);
-export const number = (value) => value.toLocaleString(LOCALE);
+export const number = new Intl.NumberFormat("en").format;
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const percent = (share) => (share > 0 && share < 0.0005 ? "<0.1%" : `${(share * 100).toFixed(1)}%`);
 export const shape = (sizes) => (sizes ? `[${sizes.map((size) => (size === -1 ? "?" : size)).join(", ")}]` : "any");

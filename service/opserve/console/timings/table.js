@@ -1,7 +1,7 @@
 // The sortable table of timings, by node or by op type.
 
-import { arrowKeys, h, note, show } from "../lib/dom.js";
-import { duration, number, percent } from "../lib/format.js";
+import { arrowKeys, h, show } from "../lib/dom.js";
+import { count, duration, number, percent } from "../lib/format.js";
 
 const FIGURES = [
   { key: "share", title: "Share", format: percent },
@@ -14,8 +14,7 @@ const COLUMNS = {
   nodes: [{ key: "name", title: "Node" }, { key: "op", title: "Op" }, ...FIGURES],
   ops: [{ key: "op", title: "Op" }, { key: "nodes", title: "Nodes", format: number }, ...FIGURES],
 };
-// A browser takes too long to lay out thousands of rows at every refresh, so the rest come on demand.
-const PAGE_ROWS = 200;
+const PAGE_ROWS = 100; // a browser takes too long to lay out thousands at every refresh
 
 const collator = new Intl.Collator("en", { numeric: true });
 const compare = (a, b) => (typeof a === "string" ? collator.compare(a, b) : a - b);
@@ -25,29 +24,31 @@ export class TimingsTable {
   #timings = { nodes: [], ops: [] };
   #view = "nodes";
   #order = { key: "share", descending: true };
-  #limit = PAGE_ROWS;
+  #page = 0;
   #selected = new Set();
   #lines = new Map(); // by id
 
   #head = h("tr");
   #body = arrowKeys(h("tbody"), "button");
-  #foot = h("div", { class: "slot more" });
+  #scroller = h("div", { class: "scroll" }, h("table", {}, h("thead", {}, this.#head), this.#body));
+  #range = h("span", { class: "muted" });
+  #back = h("button", { "aria-label": "Previous rows", onclick: () => this.#turnTo(this.#page - 1) }, "‹");
+  #forward = h("button", { "aria-label": "Next rows", onclick: () => this.#turnTo(this.#page + 1) }, "›");
   #filter = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter timings" });
 
   constructor(onSelect) {
     this.onSelect = onSelect;
-    this.#filter.addEventListener("input", () => this.#render());
+    this.#filter.addEventListener("input", () => this.#turnTo(0));
     const choice = (view, title) => {
       const radio = h("input", { type: "radio", name: "view", checked: view === this.#view });
       radio.addEventListener("change", () => this.#switchTo(view));
       return h("label", { class: "row" }, radio, title);
     };
     const choices = h("div", { class: "row grow" }, choice("nodes", "By node"), choice("ops", "By op type"));
-    const table = h("table", {}, h("thead", {}, this.#head), this.#body);
     this.element = h(
       "section", { class: "card timing-table", "aria-label": "Timings" },
-      h("div", { class: "row" }, choices, this.#filter),
-      h("div", { class: "scroll" }, table, this.#foot),
+      h("div", { class: "row" }, choices, this.#range, this.#back, this.#forward, this.#filter),
+      this.#scroller,
     );
     this.#switchTo("nodes");
   }
@@ -67,8 +68,9 @@ export class TimingsTable {
   reveal() {
     const rows = this.#rows();
     const at = rows.findIndex((row) => this.#selected.has(idOf(row)));
-    if (at >= this.#limit) this.#extend(at + 1);
-    if (at >= 0) this.#lines.get(idOf(rows[at])).scrollIntoView({ block: "nearest" });
+    if (at < 0) return;
+    if (!this.#lines.has(idOf(rows[at]))) this.#turnTo(Math.floor(at / PAGE_ROWS));
+    this.#lines.get(idOf(rows[at])).scrollIntoView({ block: "nearest" });
   }
 
   #switchTo(view) {
@@ -79,18 +81,19 @@ export class TimingsTable {
     };
     show(this.#head, COLUMNS[view].map(heading));
     if (!COLUMNS[view].some(({ key }) => key === this.#order.key)) this.#order = { key: "share", descending: true };
-    this.#render();
+    this.#turnTo(0);
     this.highlight(this.selection);
   }
 
   #sortBy(key, isNumber) {
     this.#order = { key, descending: key === this.#order.key ? !this.#order.descending : isNumber };
-    this.#render();
+    this.#turnTo(0);
   }
 
-  #extend(limit) {
-    this.#limit = limit;
+  #turnTo(page) {
+    this.#page = page;
     this.#render();
+    this.#scroller.scrollTop = 0;
   }
 
   #rows() {
@@ -115,17 +118,29 @@ export class TimingsTable {
   }
 
   #render() {
-    const rows = this.#rows();
+    const rows = this.#pageOf(this.#rows());
     const largest = this.#timings[this.#view][0]?.share || 1;
     const [focusedId] = [...this.#lines].find(([, line]) => line.contains(document.activeElement)) ?? [];
-    this.#lines = new Map(rows.slice(0, this.#limit).map((row) => [idOf(row), this.#line(row, largest)]));
+    this.#lines = new Map(rows.map((row) => [idOf(row), this.#line(row, largest)]));
     show(this.#body, [...this.#lines.values()]);
     this.#body.querySelector("button")?.setAttribute("tabindex", 0);
     this.#lines.get(focusedId)?.querySelector("button").focus({ preventScroll: true });
 
     const direction = this.#order.descending ? "descending" : "ascending";
     for (const cell of this.#head.cells) cell.ariaSort = cell.dataset.key === this.#order.key ? direction : null;
-    const more = h("button", { onclick: () => this.#extend(Infinity) }, `Show all ${number(rows.length)}`);
-    show(this.#foot, rows.length > this.#limit && more, !rows.length && note("Nothing to show."));
+  }
+
+  /** The current page's rows. Also brings the buttons that turn it up to date. */
+  #pageOf(rows) {
+    const last = Math.max(0, Math.ceil(rows.length / PAGE_ROWS) - 1);
+    this.#page = Math.max(0, Math.min(this.#page, last));
+    const first = this.#page * PAGE_ROWS;
+    const page = rows.slice(first, first + PAGE_ROWS);
+    const part = `${number(first + 1)} to ${number(first + page.length)} of ${number(rows.length)}`;
+    show(this.#range, last ? part : count(rows.length, "row"));
+    this.#back.hidden = this.#forward.hidden = !last;
+    this.#back.ariaDisabled = this.#page === 0;
+    this.#forward.ariaDisabled = this.#page === last;
+    return page;
   }
 }
