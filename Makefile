@@ -5,7 +5,7 @@ BUILD_INPUTS := pyproject.toml $(shell find CMakeLists.txt ops service -name CMa
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-nodes test-slow test-deploy lint docs dev clean
+.PHONY: run test test-nodes test-slow test-deploy race benchmarks lint docs dev clean
 
 # Serves models/. Give flags in ARGS, as in `make run ARGS="--port 9000"`.
 run: $(VENV)/.installed
@@ -25,6 +25,14 @@ test-slow: dev
 test-deploy: dev
 	PYTHON=$(PYTHON) .ci/deploy-tools
 	$(BIN)/pytest -m deploy --timeout 3600 $(ARGS)
+
+# Give flags in ARGS, as in `make race ARGS="--workloads mlp"`.
+race: dev
+	$(BIN)/python benchmarks/race.py $(ARGS)
+
+# Runs them all, and fails if any missed a target.
+benchmarks: dev
+	status=0; for name in batching footprint ops specs; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 lint: dev
 	$(BIN)/ruff check .
