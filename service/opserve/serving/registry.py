@@ -49,11 +49,12 @@ class Registry:
         first_look = asyncio.create_task(self._read_store())
         await self.scan_folders()
         await asyncio.wait([first_look], timeout=5)
+        late_look = None if first_look.done() else first_look  # decided now: it may end at the next await
         for name in self._in_folders.keys() | self._records.keys():
             await self.sync(name, eager=False)
         self._spawn(self._load_first())
         self._spawn(self._watch_folders())
-        self._spawn(self._watch_store(first_look))
+        self._spawn(self._watch_store(late_look))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -202,9 +203,9 @@ class Registry:
             return [record.name for record in records if self.note(record)]
         return []
 
-    async def _watch_store(self, first_look: asyncio.Task[list[str]]) -> None:
-        if not first_look.done():
-            self.follow(await first_look)
+    async def _watch_store(self, late_look: asyncio.Task[list[str]] | None) -> None:
+        if late_look:
+            self.follow(await late_look)
         sweep_at = monotonic() + _SWEEP_SECONDS[0]
         while True:
             await asyncio.sleep(POLL_SECONDS)
