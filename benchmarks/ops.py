@@ -8,7 +8,6 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import argparse
-import statistics
 import sys
 import time
 
@@ -21,10 +20,10 @@ from opserve_ops import registry
 from opserve_ops.compiled import vector_instructions
 from opserve_ops.kernels import KERNEL_DOMAIN, write_kernels
 
-ROUNDS = 41
-ROUND_SECONDS = 0.004
+ROUNDS = 101
+ROUND_SECONDS = 0.001
 # An op's overhead is what this many more nodes add to a run, each with nothing to do.
-CHAIN = 20
+CHAIN = 10
 COPY_KERNEL = {
     "source": "__kernel void copy(__global const float* x, __global float* y)"
     "{ y[get_global_id(0)] = x[get_global_id(0)]; }",
@@ -94,12 +93,12 @@ def microseconds(run, calls):
 
 
 def race(*runs):
-    """The median time of each. They take turns, so that a busy machine slows all alike."""
+    """The best round of each. They take turns, in rounds short enough that some go undisturbed."""
     for run in runs:
         microseconds(run, 3)
     calls = max(1, int(ROUND_SECONDS * 1e6 / microseconds(runs[0], 3)))
     rounds = [[microseconds(run, calls) for run in runs] for _ in range(ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def compare_compiled(name, target, attributes, arrays, threads):

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import importlib.machinery
 import importlib.util
 import sys
 import traceback
@@ -23,12 +24,13 @@ class Source(NamedTuple):
 def read_source(name: str) -> Source:
     """`name` is a Python file, a module or a shared library."""
     path = Path(name).expanduser()
-    if path.suffix == ".py" or ".so" in path.suffixes or "/" in name:
+    is_python = path.suffix.lower() == ".py"
+    if is_python or ".so" in path.suffixes or "/" in name:
         if not path.is_file():
             raise OpError(
                 f"There is no file {name}; --ops takes a Python file, a module or a shared library."
             )
-        if path.suffix != ".py":
+        if not is_python:
             return _read_library(path.resolve())
         return read_python(name, lambda: _import_file(path.resolve()))
     return read_python(name, lambda: importlib.import_module(name))
@@ -55,11 +57,11 @@ def _import_file(path: Path) -> object:
     if found is None or found.origin != str(path):
         name = f"{name} ({path})"  # the plain name means some other module
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
+        loader = importlib.machinery.SourceFileLoader(name, str(path))
+        spec = importlib.util.spec_from_loader(name, loader)
         assert spec is not None
-        assert spec.loader is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
+        loader.exec_module(sys.modules[name])
     return sys.modules[name]
 
 

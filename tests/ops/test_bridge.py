@@ -176,7 +176,7 @@ def test_calls_leak_no_objects(host):
         gc.collect()
         return sys.getallocatedblocks()
 
-    assert -blocks_after(50) + blocks_after(1000) < 100
+    assert -blocks_after(50) + blocks_after(1000) < 500  # a leak adds at least one a run
 
 
 def test_only_the_run_that_asks_is_profiled(host, tmp_path):

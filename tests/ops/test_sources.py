@@ -47,7 +47,7 @@ def test_files_modules_and_entry_points(tmp_path):
     (packages / "plugin-1.dist-info").mkdir()
     (packages / "plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
     (packages / "plugin-1.dist-info/entry_points.txt").write_text("[opserve.ops]\nplugin = by_entry\n")
-    saved_on_windows = tmp_path / "my ops.py"
+    saved_on_windows = tmp_path / "My Ops.PY"
     saved_on_windows.write_text(OP.format(name="Windows", domain="user"), "utf-8-sig", newline="\r\n")
     write_op(tmp_path / "a/neighbour.py", "Neighbour")
     (tmp_path / "a/main.py").write_text("import neighbour")
