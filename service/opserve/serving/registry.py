@@ -185,14 +185,14 @@ class Registry:
             await self.sync(name, eager=eager)
 
     async def _load_first(self) -> None:
+        if not self._in_folders:  # or a rollout with a wrong key would replace every working replica
+            await self._store_answered.wait()
         stored = [r for r in self._records.values() if r.versions and r.name not in self._in_folders]
         stored.sort(
             key=lambda record: max(version.created for version in record.versions.values()), reverse=True
         )
         names = [*sorted(self._in_folders), *(record.name for record in stored[:_STORED_MODELS_AT_START])]
         await asyncio.gather(*(self._follow(name, eager=True) for name in names[: self.settings.max_loaded]))
-        if not self._in_folders:  # or a rollout with a wrong key would replace every working replica
-            await self._store_answered.wait()
         self.ready = True
         log.info("Ready, with %d models.", len(self.models))
 
