@@ -1,0 +1,86 @@
+"""What sharing a store of 1,000 models costs a replica: its start, its idle CPU, and the delay of a change.
+
+    python benchmarks/replicas.py
+
+Needs minio. The store is a folder, and then a bucket on loopback.
+"""
+
+import os
+import random
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from opserve.store.store import Store
+from support.minio import Minio
+from support.servers import Server, wait_for
+from support.stores import add
+from support.versions import ask, times
+
+MODELS = 1000
+ROUNDS = 4
+IDLE_SECONDS = 60  # so that it includes the full listing, which comes once a minute
+
+
+def fill(writer, location, folder):
+    writer.upload("m", times(1))
+    store = Store(location, folder / "cache")
+    info, model = store.read("m").versions[1].info, times(1).SerializeToString()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda number: add(store, f"m{number}", model, info=info), range(1, MODELS)))
+
+
+def delays(writer, replica):
+    """From the writer's reply until the replica behaves accordingly."""
+
+    def delay(seen):
+        began = time.monotonic()
+        wait_for(seen)
+        took = time.monotonic() - began
+        time.sleep(random.random())  # or every change would come just after a poll
+        return took
+
+    def configure(**settings):
+        writer.http.patch("/models/m/settings", json=settings).raise_for_status()
+
+    first = writer.upload("m", times(2))["version"]
+    yield delay(lambda: ask(replica, "m") == (first, 2))
+    writer.upload("m", times(3))
+    yield delay(lambda: ask(replica, "m") == (first + 1, 3))
+    configure(default_version=first)
+    yield delay(lambda: ask(replica, "m") == (first, 2))
+    configure(max_queue=7)
+    yield delay(lambda: replica.describe("m")["settings"]["max_queue"] == 7)
+    writer.http.delete("/models/m").raise_for_status()
+    yield delay(lambda: ask(replica, "m") == 404)
+
+
+def measure(kind, location, folder):
+    with Server(folder, "--store", location, "--max-loaded", 4) as writer:
+        fill(writer, location, folder)
+        began = time.monotonic()
+        with Server(folder, "--store", location) as replica:
+            start = time.monotonic() - began
+            slowest = max(delay for _ in range(ROUNDS) for delay in delays(writer, replica))
+            process = psutil.Process(replica.process.pid)
+            process.cpu_percent()
+            time.sleep(IDLE_SECONDS)
+            idle = process.cpu_percent()
+    print(f"{kind}: ready in {start:.1f} s; slowest change {slowest:.2f} s; idle {idle:.1f}% of a core")
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder, Minio(Path(folder, "minio")) as minio:
+        os.environ.update(minio.env)
+        measure("folder", f"{folder}/store", Path(folder))
+        measure("bucket", minio.url, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
