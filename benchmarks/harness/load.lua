@@ -5,7 +5,9 @@ local requests, pause = {}, 0
 function init(arguments)
   pause = tonumber(arguments[1])
   for i = 2, #arguments do
-    requests[i - 1] = assert(io.open(arguments[i], "rb")):read("*a")
+    local file = assert(io.open(arguments[i], "rb"))
+    requests[i - 1] = file:read("*a")
+    file:close() -- wrk's event loop has room for only a few descriptors beyond its connections
   end
   if #requests == 1 then
     wrk.format = function() return requests[1] end

@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.load import Request, Sample, wrk
 from harness.processes import settle
 from opserve.store.store import Store
-from support.servers import Server
+from support.servers import Server, wait_for
 from support.stores import add, contents
 
 
@@ -24,7 +24,8 @@ def serving(models: Mapping[str, Path | bytes], *flags: object) -> Iterator[Serv
                 (folder / f"{name}.onnx").symlink_to(model)
             else:
                 (folder / f"{name}.onnx").write_bytes(model)
-        with Server(temporary, "--models", folder, *flags) as server:
+        with Server(temporary, "--models", folder, *flags, wait=False) as server:
+            wait_for(lambda: server.http.get("/v2/health/ready").is_success, seconds=600)
             yield server
 
 

@@ -86,8 +86,9 @@ def launched(
     command = [home / "venvs" / name / "bin" / "python", PROGRAMS / f"run_{name}.py"]
     url, log_file = f"http://{HOST}:{port}", home / f"{name}.log"
     with tempfile.TemporaryDirectory() as folder, log_file.open("wb") as log:
+        # Not a new session: Linux would give that a share of the CPU of its own, which opserve does not get.
         process = subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
+            command, cwd=folder, env=environment, stdout=log, stderr=log, process_group=0
         )
         try:
             if not comes_up(process, url, home, workload):

@@ -29,8 +29,10 @@ def config() -> str:
 
 
 def write_repository(folder: Path) -> None:
-    (folder / JOB.name / "1").mkdir(parents=True)
-    (folder / JOB.name / "1" / "model.py").symlink_to(Path(__file__).with_name("triton_model.py"))
+    version = folder / JOB.name / "1"
+    version.mkdir(parents=True)
+    (version / "model.py").symlink_to(Path(__file__).with_name("triton_model.py"))
+    (version / "job.py").symlink_to(Path(__file__).with_name("job.py"))  # the back end ignores PYTHONPATH
     (folder / JOB.name / "config.pbtxt").write_text(config())
 
 
