@@ -34,7 +34,7 @@ class ArrayCutter {
         if (next - at > outline_limit) throw std::length_error("outline");
         last_string = text_.substr(at, next - at);
         outline += last_string;
-      } else if (c == '[' && !names_a_small_list(last_string) && lift_array(at, next)) {
+      } else if (c == '[' && lift_array(at, next, names_a_small_list(last_string))) {
         outline.append("{\"\\u0000\":").append(std::to_string(spans.size() - 1)) += '}';
       } else if (const auto word = bare_word(at); !word.empty()) {
         next = at + word.size();
@@ -76,7 +76,8 @@ class ArrayCutter {
     return text_.size();
   }
 
-  bool lift_array(size_t start, size_t& end) {
+  // A tensor may have a small list's name, so such a list stays only if it is flat.
+  bool lift_array(size_t start, size_t& end, bool stays) {
     if (start < keep_until_ || text_.substr(start).starts_with("[]")) return false;
     int depth = 0;
     size_t at = start;
@@ -85,7 +86,9 @@ class ArrayCutter {
       at = c == '"' ? string_end(at) : at + 1;
       depth += (c == '[') - (c == ']');
       check_depth(depth);
+      stays = stays && depth < 2;
       if (depth == 0) {
+        if (stays) return false;
         spans.emplace_back(start, end = at);
         return true;
       }

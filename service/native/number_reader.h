@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <limits>
 #include <stdexcept>
 #include <string>
@@ -91,9 +92,7 @@ class NumberReader {
 
   T read_element() {
     if constexpr (std::is_same_v<T, bool>) {
-      if (skip("true") || skip("1.0") || skip("1")) return true;
-      if (skip("false") || skip("0.0") || skip("0")) return false;
-      reject("is neither true nor false");
+      return read_bool();
     } else if constexpr (std::is_integral_v<T>) {
       return read_integer();
     } else {
@@ -111,11 +110,21 @@ class NumberReader {
     double value = 0;
     const auto result = std::from_chars(at_, end_, value);
     stop = result.ptr;
-    if (result.ec != std::errc{}) {
-      const bool too_small = std::find(at_ + 1, stop, '-') != stop;
-      if (!too_small) reject("is out of range");
+    if (result.ec != std::errc{}) {  // too large or too small, and it does not say which
+      value = std::strtod(std::string(at_, stop).c_str(), nullptr);
+      if (std::isinf(value)) reject("is out of range");
     }
     return value;
+  }
+
+  bool read_bool() {
+    if (skip("true")) return true;
+    if (skip("false")) return false;
+    const char* stop = nullptr;
+    const double value = starts_number() ? parse_double(stop) : -1;
+    if (value != 0 && value != 1) reject("is neither true nor false");
+    at_ = stop;
+    return value == 1;
   }
 
   T read_float() {
