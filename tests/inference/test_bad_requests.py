@@ -28,7 +28,7 @@ def relu(either):
         ({"shape": [2**62, 2]}, ["'x'", "too large"]),
         ({"shape": [1] * 100}, ["'x'", "too large"]),
         ({"data": None}, ["'x'", "data"]),
-        ({"data": {"a": 1}}, ["'x'", "not a number"]),
+        ({"data": {"a": 1}}, ["'x'", "an object arrived"]),
         ({"data": None, "parameters": {"binary_data_size": 8}}, ["'x'", "8 bytes"]),
         ({"parameters": {"shared_memory_region": "r"}}, ["Shared memory"]),
     ],

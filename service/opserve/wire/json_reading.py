@@ -6,13 +6,15 @@ NumPy once their type is known. No Python object is made for a number.
 
 import codecs
 import itertools
+import json
+import math
 from typing import Any
 
 import numpy as np
 import orjson
 
 from opserve.errors import BadRequest, TooLarge
-from opserve.values import Array
+from opserve.values import Array, Shape
 from opserve.wire._json_tensors import cut_arrays, read_numbers
 from opserve_ops.datatypes import Datatype
 
@@ -22,6 +24,7 @@ Spans = list[tuple[int, int]]
 MAX_OUTLINE_BYTES = 8 << 20
 MAX_STRINGS = 2_000_000
 MAX_MEMBERS = 100_000
+MAX_EMPTY_LISTS = 100_000
 MAX_RANK = 32
 _SPAN_KEY = "\0"
 
@@ -92,7 +95,22 @@ def read_tensor(name: str, datatype: Datatype, value: Any, body: bytes, spans: S
         array = read_numbers(text, start, stop, datatype.onnx)
         return _narrow(array, datatype) if datatype.name in ("FP16", "BF16") else array
     except ValueError as error:
-        raise BadRequest(f"Input {name!r} ({datatype.name}) {error}.", code="invalid_tensor") from None
+        fault = "must be a value or nested lists, but an object arrived" if is_object(value) else error
+        raise BadRequest(f"Input {name!r} ({datatype.name}) {fault}.", code="invalid_tensor") from None
+
+
+def names_as_written(outline: bytes, key: str) -> list[str]:
+    """The names in the object at `key`, with the repeats that parsing into a dict loses."""
+    members = json.loads(outline, object_pairs_hook=tuple)
+    return [name for outer, inner in members if outer == key and type(inner) is tuple for name, _ in inner]
+
+
+def check_empty_shape(what: str, shape: Shape) -> None:
+    """An empty tensor counts as no bytes against any other limit, though each of its rows costs time."""
+    if math.prod(shape[: shape.index(0)]) > MAX_EMPTY_LISTS:
+        raise TooLarge(
+            f"{what} of shape {list(shape)} is more than {MAX_EMPTY_LISTS:,} empty lists; split the request."
+        )
 
 
 def check_member_count(name: str, count: int) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import orjson
 
 from opserve.values import Array
+from opserve.wire.json_reading import check_empty_shape
 
 _CHUNK = 1 << 16  # elements written in one call, and so between chances for other threads to run
 _SPELLINGS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
@@ -31,6 +32,8 @@ def write_tensor(array: Array) -> bytes:
         return _write_in_chunks(array)
     kind = array.dtype.kind
     if kind == "O" or not size:
+        if not size:
+            check_empty_shape("An output", array.shape)
         return orjson.dumps(array.tolist())
     if not array.ndim:
         return write_tensor(array.reshape(1))[1:-1]

@@ -24,6 +24,7 @@ from opserve.wire.oip_request import (
 from opserve_ops.datatypes import BY_NUMPY, DATATYPES
 
 _SHORT_OUTLINE = 2048
+_FP32 = DATATYPES["FP32"]
 
 
 class OipCodec(Codec):
@@ -124,7 +125,11 @@ class OipCodec(Codec):
                 f"use /models/{self.interface.name}/infer.",
                 code="unsupported_type",
             )
-        return np.stack(members) if members else np.empty(0, np.float32)
+        return (
+            np.stack(members)
+            if members
+            else np.empty(0, DATATYPES.get(self.outputs[name].datatype, _FP32).numpy)
+        )
 
 
 @functools.lru_cache(1024)

@@ -11,7 +11,7 @@ from opserve.errors import BadRequest
 from opserve.signature import Port
 from opserve.values import Shape
 from opserve.wire.codec import Codec, Order, Reshape, datatype_of, fit_shape
-from opserve.wire.json_reading import MAX_RANK, check_member_count, is_object, parse_object
+from opserve.wire.json_reading import MAX_RANK, check_empty_shape, check_member_count, is_object, parse_object
 from opserve_ops.datatypes import Datatype
 
 _EXAMPLE = '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}'
@@ -160,6 +160,8 @@ def _sent_shape(name: str, shape: Any) -> Shape:
             f"The shape of input {name!r} is too large for any request; give the shape of its data.",
             code="invalid_shape",
         )
+    if 0 in shape:
+        check_empty_shape(f"Input {name!r}", tuple(shape))
     return tuple(shape)
 
 

@@ -22,8 +22,12 @@ class PredictCodec(PlainCodec):
         if instances is None or is_object(instances):
             raise BadRequest(f"The body must list its rows, as in {_EXAMPLE}.", code="invalid_inputs")
         if isinstance(instances, list) and instances and all(map(is_object, instances)):
+            instances = list(map(self.present_inputs, instances))
             for instance in instances:
-                self.check_input_names(instance)
+                for name in instance.keys() ^ instances[0].keys():
+                    raise BadRequest(
+                        f"Input {name!r} must be given in all instances or in none.", code="invalid_inputs"
+                    )
             return {name: self._read_column(name, instances, body, spans) for name in instances[0]}, order
         if (name := self.only_input()) is None:
             raise BadRequest(
@@ -37,7 +41,12 @@ class PredictCodec(PlainCodec):
 
     def _read_column(self, name: str, instances: list[Any], body: bytes, spans: Spans) -> Array:
         port = self.inputs[name]
-        rows = [read_tensor(name, datatype_of(port), row.get(name), body, spans) for row in instances]
+        if port.kind != "tensor":
+            raise BadRequest(
+                f"Input {name!r} is not a tensor with rows; use /models/{self.interface.name}/infer.",
+                code="unsupported_type",
+            )
+        rows = [read_tensor(name, datatype_of(port), row[name], body, spans) for row in instances]
         if len({row.shape for row in rows}) > 1:
             raise BadRequest(f"Input {name!r} must have one shape in all instances.", code="invalid_shape")
         column = np.stack(rows)

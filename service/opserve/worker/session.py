@@ -40,6 +40,7 @@ class Session:
         types = {port.name: port.type for port in self.runtime.get_outputs()}
         self.output_names = tuple(types)
         self._bf16_outputs = {name for name, kind in types.items() if kind == "tensor(bfloat16)"}
+        self._collections = {name for name, kind in types.items() if kind.startswith(("seq", "map"))}
         self._uncarried = {
             n: t for n, t in types.items() if t.startswith("tensor") and t not in _CARRIED_TYPES
         }
@@ -63,6 +64,13 @@ class Session:
         feeds = {name: _wrap(value) for name, value in inputs.items()}
         if self._bf16_outputs.isdisjoint(names):
             return list(self.runtime.run(names, feeds, options))
+        others = [name for name, value in feeds.items() if not isinstance(value, onnxruntime.OrtValue)]
+        for name in others + [name for name in names if name in self._collections]:
+            raise BadRequest(
+                f"The runtime cannot give BF16 in one run with the strings, sequence or map of {name!r}; "
+                "select other outputs, or add a Cast to the model.",
+                code="unsupported_type",
+            )
         results = self.runtime.run_with_ort_values(names, feeds, options)
         return [
             _unwrap_bf16(result) if name in self._bf16_outputs else result.numpy()
