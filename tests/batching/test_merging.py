@@ -124,6 +124,14 @@ def test_padding_needs_a_mask_and_a_probe_that_it_changes_nothing(server, poolin
     assert run_together(server, pooling, parse(graph), requests, padding_mask=False) == [1, 1]
 
 
+@pytest.mark.parametrize("pooling", ["ReduceMax", "ReduceMin"])
+def test_padding_is_refused_where_zeros_would_win_over_values_of_one_sign(server, pooling):
+    graph = f"""(float[N, L] x, float[N, L] attention_mask) => (float[N, 1] y) <int64[1] a = {{1}}> {{
+        h = Mul(x, attention_mask) y = {pooling}(h, a) }}"""
+    batching = server.upload(pooling, parse(graph))["batching"]
+    assert (batching["enabled"], batching["padding_mask"]) == (True, None)
+
+
 def test_the_setting_forces_batching_off_or_on(server):
     assert run_together(
         server, "off", parse("(float[N] x) => (float[N] y) { y = Neg(x) }"), rows([1], [2]), batching="off"

@@ -60,6 +60,8 @@ def probe_padding(session: Session, verdict: Verdict, sampler: Sampler, base: Va
         return verdict
     for scale in (100, 1):  # varied ids if the model takes them
         requests = [sampler.fresh_rows(base, 2, scale, length) for length in _LENGTHS]
+        for request, sign in zip(requests, (-1, 1), strict=False):  # the two that are padded
+            _give_first_row_one_sign(request, verdict, sign)
         for request in requests:
             request[mask] = np.ones_like(request[mask])
             request[mask][1, -2:] = 0
@@ -122,6 +124,13 @@ def _fault(session: Session, verdict: Verdict, solos: Sequence[Solo], length: in
         if name := differing_output(solo.outputs, cut_outputs(verdict, merged, start, stop, own_length)):
             return f"output {name!r} of a request changed when it was merged with others"
     return None
+
+
+def _give_first_row_one_sign(request: Values, verdict: Verdict, sign: int) -> None:
+    """Among values of both signs, padded zeros would never be the largest or the smallest."""
+    for name in verdict.batched_inputs:
+        if (array := request[name]).dtype.kind in "fV":
+            array[0] = sign * np.abs(array[0])
 
 
 def _successes(session: Session, requests: Iterable[Values]) -> Iterator[Solo]:
