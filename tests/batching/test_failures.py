@@ -102,6 +102,39 @@ def test_work_whose_callers_hang_up_is_dropped_or_stopped(start_server, way):
     assert metric(server, "opserve_requests_total", outcome="cancelled") == 3
 
 
+def test_a_caller_is_not_held_up_by_a_batch_mate_that_left_early(faulty):
+    chain = " ".join(f"h{i + 1} = user.Dawdle(h{i})" for i in range(200))
+    model = parse(f"(float[N, 1] x) => (float[N, 1] y) {{ h0 = Identity(x) {chain} y = Neg(h200) }}")
+    faulty.upload("left", model, max_batch_rows=2, max_delay_ms=60_000)
+    staying = ask(faulty, "left", 1, "timeout_ms=10000")
+    wait_for_queue(faulty, "left", 1)
+    ask(faulty, "left", HANG).close()
+    assert answer(staying) == -1
+
+
+def test_a_probe_on_real_requests_that_ends_the_worker_fails_nobody_and_is_not_repeated(faulty):
+    assert "first requests" in faulty.upload("fragile", obedient("DiesWhenMerged"))["batching"]["reason"]
+    assert [answer(ask(faulty, "fragile", value)) for value in range(8)] == list(range(0, 16, 2))
+    assert (
+        "SIGABRT"
+        in wait_for(lambda: restarts(faulty, "fragile") and faulty.describe("fragile"))["batching"]["reason"]
+    )
+
+
+def test_the_limit_on_outputs_holds_for_a_request_that_is_split(start_server):
+    server = start_server(prefix=["prlimit", f"--fsize={32 << 20}"])  # which lowers that limit to 16 MiB
+    model = parse("(int64[N] x) => (float[N, 1024] y) { y = Gather(t, x) }", t=np.ones((2, 1024), "f"))
+    server.upload("wide", model, max_batch_rows=1000)
+
+    def ask_for(rows):
+        return post(
+            server, "wide", tensor("x", [rows], [0] * rows, "INT64"), parameters={"binary_data_output": True}
+        )
+
+    assert "16 MiB" in refusal(ask_for(5000), 413)
+    assert ask_for(4000).status_code == 200
+
+
 def test_a_stuck_worker_is_killed_at_the_models_deadline_and_not_a_callers(faulty):
     faulty.upload("stuck", obedient(), instances=1)
     with held(faulty, "stuck"):

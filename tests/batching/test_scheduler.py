@@ -192,6 +192,7 @@ def test_outputs_without_the_batchs_rows_are_never_cut():
     scheduler, jobs = scheduler_with(), [job(first=1), job(first=2)]
     for each in jobs:
         scheduler.submit(each)
-    scheduler.finish(scheduler.take(0), {"y": np.zeros((3, 1))}, 0.001)
+    withdrawn = scheduler.finish(scheduler.take(0), {"y": np.zeros((3, 1))}, 0.001)
+    assert (withdrawn.enabled, "'y'" in withdrawn.reason) == (False, True), "the next could match by chance"
     assert drain(scheduler) == [1, 1]
     assert [each.result["y"].item() for each in jobs] == [1, 2]

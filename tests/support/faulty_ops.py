@@ -36,3 +36,18 @@ def MixesAlways(x):
 def MixesRarely(x):
     """Only on values that no probe makes up."""
     return x + x.sum() if np.abs(x).max() > 1e5 else x
+
+
+@opserve_ops.op(inputs=["FP32"], outputs=[{"like": 0}], rowwise=True)
+def Dawdle(x):
+    """Passes its input on, slowly if that holds HANG. A chain of these is a long run that can be stopped."""
+    time.sleep(0.2 * (x == HANG).any())
+    return x
+
+
+@opserve_ops.op(inputs=["FP32"], outputs=[{"like": 0}], rowwise=True)
+def DiesWhenMerged(x):
+    if len(x) > 1:
+        time.sleep(0.3)  # for the next request to arrive
+        os.abort()
+    return 2 * x

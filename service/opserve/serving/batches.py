@@ -50,6 +50,7 @@ class Split:
         self.parts: list[Job] = []
         self.rows_given = 0
         self.rows_answered = 0
+        self.output_bytes = 0
 
 
 @dataclass(slots=True)

@@ -22,7 +22,7 @@ from opserve.values import size_in_bytes
 from opserve.worker.handle import Worker, describe_exit
 from opserve.worker.mailbox import Mailbox
 from opserve.worker.merging import Verdict
-from opserve.worker.messages import Plan, RestartSampling, StopRun
+from opserve.worker.messages import Plan, RestartSampling, StopRun, TrialsBegin
 
 Relaunch = Callable[[ModelSettings, Plan], Awaitable[Loaded]]
 
@@ -52,9 +52,8 @@ class Runner:
         self.fault: OpserveError | None = None  # why the worker could not be replaced
         plan = loaded.report.plan
         free = (p.name for p in self.report.signature.inputs if p.shape and type(p.shape[0]) is not int)
-        self.scheduler = Scheduler(
-            plan.verdict, loaded.settings, Cost(plan.run_seconds, plan.run_bytes), next(free, None)
-        )
+        cost, capacity = Cost(plan.run_seconds, plan.run_bytes), loaded.worker.lanes[0].capacity
+        self.scheduler = Scheduler(plan.verdict, loaded.settings, cost, next(free, None), capacity)
         self._relaunch = relaunch
         self._statistics = statistics
         self._labels = labels
@@ -65,6 +64,7 @@ class Runner:
         self._timer_at = math.inf
         self._retiring = False
         self._killed = False
+        self._probing = False  # the worker is merging the first requests, to decide a pending verdict
         self._attach(loaded.worker)
         self.life = asyncio.create_task(self._live())
 
@@ -95,7 +95,7 @@ class Runner:
 
     def _attach(self, worker: Worker) -> None:
         self.worker = worker
-        self._killed = False
+        self._killed = self._probing = False
         self._lanes = [_Lane(index, mailbox) for index, mailbox in enumerate(worker.lanes)]
         self._free = self._lanes[::-1]
         for lane in self._lanes:
@@ -121,11 +121,14 @@ class Runner:
 
     def _blame(self, status: int) -> None:
         self._statistics.restarts += 1
-        if self._killed:
+        how = describe_exit(status)
+        if self._probing:  # the same probe would end the next worker too
+            reason = f"In a probe, the worker ended with {how}."
+            self._change_verdict(replace(self.scheduler.verdict, pending=False, reason=reason))
+        if self._killed or self._probing:
             for batch in list(self.scheduler.running):
                 self.scheduler.interrupt(batch)
         else:
-            how = describe_exit(status)
             log.warning("The worker ended with %s, and is being restarted.", how, extra=self._labels)
             error = WorkerDied(
                 f"The model's worker ended with {how} on this request; check the input for what "
@@ -202,7 +205,8 @@ class Runner:
                 self._statistics.nodes.add(profile)
             kept = {name: v.copy() if type(v) is np.ndarray else v for name, v in outputs.items()}
             batch.run.output_bytes = size_in_bytes(kept.values())
-            self.scheduler.finish(batch, kept, seconds)
+            if withdrawn := self.scheduler.finish(batch, kept, seconds):
+                self._change_verdict(withdrawn)
         elif isinstance(failure, Verdict):
             self.scheduler.distrust(batch)
             self._change_verdict(failure)
@@ -215,10 +219,13 @@ class Runner:
             self._free.append(lane)
         self._advance(now)
 
-    def _hear_worker(self, message: RunProfile | Verdict) -> None:
+    def _hear_worker(self, message: RunProfile | TrialsBegin | Verdict) -> None:
         if isinstance(message, RunProfile):
             self._statistics.nodes.add(message)
+        elif isinstance(message, TrialsBegin):
+            self._probing = True
         else:
+            self._probing = False
             self._change_verdict(message)
             self._advance(monotonic())
 
@@ -248,10 +255,13 @@ class Runner:
         for lane in self._lanes:
             if (batch := lane.batch) is None:
                 continue
-            if not batch.abandoned and self.scheduler.should_stop(batch, now):
+            if not batch.abandoned:
+                if now < (stop_at := self.scheduler.stop_at(batch)):
+                    self._wake_at(stop_at)
+                    continue
                 batch.abandoned = True
                 self.worker.send(StopRun(lane.index, lane.number))
-            if batch.abandoned and not self._killed:
+            if not self._killed:
                 kill_at = (
                     batch.run.started + self.scheduler.settings.timeout_ms / 1000 + _TIME_TO_STOP_SECONDS
                 )

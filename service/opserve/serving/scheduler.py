@@ -6,11 +6,12 @@ It has no clock, does no I/O and calls nobody: its owner tells it the time and c
 import math
 from collections import deque
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from opserve.errors import DeadlineExceeded, OpserveError, Unavailable
+from opserve.errors import DeadlineExceeded, OpserveError, TooLarge, Unavailable
 from opserve.serving.batches import Batch, Cost, Job, Run, Split
 from opserve.settings import ModelSettings
 from opserve.values import Values, size_in_bytes
@@ -21,9 +22,17 @@ MAX_QUEUE_BYTES = 256 << 20
 
 class Scheduler:
     def __init__(
-        self, verdict: Verdict, settings: ModelSettings, cost: Cost, row_input: str | None = None
+        self,
+        verdict: Verdict,
+        settings: ModelSettings,
+        cost: Cost,
+        row_input: str | None = None,
+        max_output_bytes: int = 1 << 40,
     ) -> None:
-        """`row_input` is the input whose first axis counts the rows of a request that runs alone."""
+        """`row_input` is the input whose first axis counts the rows of a request that runs alone.
+
+        `max_output_bytes` is for a split request, whose outputs gather outside the worker and its limits.
+        """
         self.verdict = verdict
         self.settings = settings
         self.cost = cost
@@ -32,6 +41,7 @@ class Scheduler:
         self.waiting = 0
         self._waiting_bytes = 0
         self._row_input = row_input
+        self._max_output_bytes = max_output_bytes
         self._groups: dict[Hashable, deque[Job]] = {}  # served in turn
         self._retries: deque[list[Job]] = deque()
 
@@ -74,20 +84,26 @@ class Scheduler:
                 return self._start(jobs, now)
         return None
 
-    def finish(self, batch: Batch, outputs: Values, seconds: float) -> None:
+    def finish(self, batch: Batch, outputs: Values, seconds: float) -> Verdict | None:
+        """Gives a verdict that withdraws merging, if the outputs show that it was wrong."""
         self.running.remove(batch)
         self.cost.record(seconds, batch.size)
         verdict, run = self.verdict, batch.run
-        trusted = batch.verdict is verdict and verdict.enabled
         if not batch.is_merged:
             self._settle(batch.jobs[0], outputs, run)
-        elif not trusted or misshapen_output(verdict, outputs, run.rows, batch.length):
+        elif batch.verdict is not verdict or not verdict.enabled:
             self._retry_whole_and_alone(batch)
+        elif name := misshapen_output(verdict, outputs, run.rows, batch.length):
+            self._retry_whole_and_alone(batch)
+            if self.settings.batching == "auto":
+                reason = f"Output {name!r} of a live batch did not have one row for each input row."
+                return replace(verdict, enabled=False, reason=reason)
         else:
             stop = 0
             for job in batch.jobs:
                 start, stop = stop, stop + job.rows
                 self._settle(job, cut_outputs(verdict, outputs, start, stop, job.length), run)
+        return None
 
     def fail(self, batch: Batch, error: OpserveError) -> None:
         """Halves the batch until the culprit is alone."""
@@ -155,11 +171,12 @@ class Scheduler:
         """When a batch that is waiting to fill should start."""
         return min(map(self._ready_at, self._groups.values()), default=math.inf)
 
-    def should_stop(self, batch: Batch, now: float) -> bool:
-        """All its callers have gone; or some have, and it is so overdue that they may be the reason."""
+    def stop_at(self, batch: Batch) -> float:
+        """At once if all its callers have gone; if some have, once it is so overdue that they may be why."""
         gone = sum(job.done for job in batch.jobs)
-        overdue = now - batch.run.started > 0.05 + 4 * self.cost.seconds(batch.size)
-        return gone == len(batch.jobs) or (gone > 0 and overdue)
+        if gone == len(batch.jobs):
+            return -math.inf
+        return batch.run.started + 0.05 + 4 * self.cost.seconds(batch.size) if gone else math.inf
 
     def _live_jobs(self) -> Iterator[Job]:
         lists = (*self._groups.values(), *self._retries, *(batch.jobs for batch in self.running))
@@ -270,7 +287,12 @@ class Scheduler:
 
     def _join(self, job: Job, last: Job) -> None:
         assert job.split
+        assert last.run
         job.split.rows_answered += last.rows
+        job.split.output_bytes += last.run.output_bytes
+        if job.split.output_bytes > self._max_output_bytes:
+            self._settle(job, _outputs_too_large(self._max_output_bytes), last.run)
+            return
         if job.split.rows_answered < job.rows:
             return
         parts = job.split.parts
@@ -281,7 +303,6 @@ class Scheduler:
             return
         whole_run = parts[0].run
         assert whole_run
-        assert last.run
         whole_run.ended, whole_run.output_bytes = last.run.ended, size_in_bytes(joined.values())
         self._settle(job, joined, whole_run)
 
@@ -294,6 +315,12 @@ class Scheduler:
             if isinstance(pieces[0], list)
             else np.concatenate(pieces)
         )
+
+
+def _outputs_too_large(limit: int) -> TooLarge:
+    return TooLarge(
+        f"The outputs of one request may take {limit >> 20} MiB; split the request or raise --max-body-mb."
+    )
 
 
 def deadline_exceeded(seconds: float) -> DeadlineExceeded:

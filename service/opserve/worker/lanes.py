@@ -16,7 +16,7 @@ from opserve.worker.comparison import differing_output
 from opserve.worker.loading import LoadedModel
 from opserve.worker.mailbox import Mailbox
 from opserve.worker.merging import Place, Verdict, cut_inputs, cut_outputs, misshapen_output
-from opserve.worker.messages import RestartSampling, StopRun
+from opserve.worker.messages import RestartSampling, StopRun, TrialsBegin
 from opserve.worker.probes import FirstRequests
 from opserve.worker.profiler import Capture, ProfileAbandoned
 from opserve.worker.runtime_errors import explain_run_failure
@@ -99,6 +99,7 @@ class _Lane:
         if capture and not wants_profile and capture.profile:
             self._channel.send(capture.profile)
         if to_decide:
+            self._channel.send(TrialsBegin())
             self._channel.send(self._first_requests.decide(to_decide))
         return None
 

@@ -27,8 +27,8 @@ class Mailbox:
     def __init__(self, bell: socket.socket, memory: int, *, in_worker: bool) -> None:
         self.bell = bell
         self._memory = mmap.mmap(memory, 0)
-        self._half = len(self._memory) // 2
-        self._start = self._half if in_worker else 0
+        self.capacity = len(self._memory) // 2  # of each half
+        self._start = self.capacity if in_worker else 0
         self._most_used = 0
 
     @classmethod
@@ -64,7 +64,7 @@ class Mailbox:
             start, end = _RING.unpack(self.bell.recv(_RING.size))
         except (struct.error, ConnectionError):
             raise EOFError from None
-        self._most_used = max(self._most_used, (end - 1) % self._half)
+        self._most_used = max(self._most_used, (end - 1) % self.capacity)
         note, placed, values = pickle.loads(self._memory[start:end])
         for name, datatype, shape, at in placed:
             values[name] = np.ndarray(shape, DATATYPES[datatype].numpy, self._memory, at)
@@ -74,13 +74,14 @@ class Mailbox:
         """Gives back the memory of an unusually large run. Only between runs."""
         if self._most_used > _KEPT_BYTES:
             self._most_used = 0
-            for start in (0, self._half):
-                self._memory.madvise(mmap.MADV_REMOVE, start + _KEPT_BYTES, self._half - _KEPT_BYTES)
+            for start in (0, self.capacity):
+                self._memory.madvise(mmap.MADV_REMOVE, start + _KEPT_BYTES, self.capacity - _KEPT_BYTES)
 
     def _check_room(self, end: int) -> None:
-        if end - self._start > self._half:
+        if end - self._start > self.capacity:
+            side = "outputs" if self._start else "inputs"
             raise TooLarge(
-                f"The {'outputs' if self._start else 'inputs'} of one run may take {self._half >> 20} MiB; "
+                f"The {side} of one run may take {self.capacity >> 20} MiB; "
                 "split the request or raise --max-body-mb."
             )
         self._most_used = max(self._most_used, end - self._start)
