@@ -69,7 +69,7 @@ def overload(options: Namespace) -> Iterator[Figure]:
         peak, other_alone = medians(calm, options.rounds).values()
         connections = server.describe("minilm")["settings"]["max_queue"] + REFUSED_CONNECTIONS
         # A little short, because refusals take time too.
-        pause_ms = round(950 * REFUSED_CONNECTIONS / (OVERLOAD * peak.rate))
+        pause_ms = round(900 * REFUSED_CONNECTIONS / (OVERLOAD * peak.rate))
         start_flood = partial(background.submit, wrk, server.url, flooded, connections, pause_ms=pause_ms)
 
         flood = start_flood(seconds)

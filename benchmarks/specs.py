@@ -7,18 +7,15 @@ Each spec is a chain of four kinds of node, written last to first so that it als
 
 import argparse
 import json
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-
-from support.servers import ROOT, Server
+from harness import ROOT
+from support.servers import Server
 
 STEPS = [
     {"op": "MatMul", "inputs": ["w"]},

@@ -9,25 +9,19 @@ whose speed drifts treats both alike. Run it on an idle machine, and believe the
 import argparse
 import json
 import math
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-
+from harness.load import Request, take_turns
+from harness.servers import sample
 from support.servers import Server
 
 TOKENS = 32
-SCRIPT = """
-wrk.method = "POST"
-wrk.headers["Content-Type"] = "application/json"
-wrk.body = [=[{body}]=]
-"""
 
 
 def one_row(inputs):
@@ -40,27 +34,17 @@ def one_row(inputs):
     return json.dumps({"inputs": tensors})
 
 
-def rate(server, model, script, options):
-    url = f"{server.url}/v2/models/{model}/infer"
-    load = ["-t1", f"-c{options.connections}", f"-d{options.seconds}s", "--timeout=60s"]
-    report = subprocess.run(
-        ["wrk", *load, "-s", script, url], capture_output=True, text=True, check=True
-    ).stdout
-    if "Non-2xx" in report or "Socket errors" in report:
-        sys.exit(f"Some requests failed:\n{report}")
-    server.http.post(url, content=script.with_suffix(".json").read_bytes())  # waits for the queue to empty
-    return float(re.search(r"Requests/sec:\s*([\d.]+)", report)[1])
-
-
-def compare(servers, model, folder, options):
-    body, script = folder / f"{model}.json", folder / f"{model}.lua"
-    body.write_text(one_row(servers["on"].describe(model)["inputs"]))
-    script.write_text(SCRIPT.format(body=body.read_text()))
-    rates = {"on": [], "off": []}
-    for turn in range(options.rounds + 1):
-        for side in ("on", "off") if turn % 2 else ("off", "on"):
-            rates[side].append(rate(servers[side], model, script, options))
-    on, off = rates["on"][1:], rates["off"][1:]  # the first round warms up
+def compare(servers, model, options):
+    request = Request(f"/v2/models/{model}/infer", one_row(servers["on"].describe(model)["inputs"]).encode())
+    load = partial(sample, requests=[request], connections=options.connections, seconds=options.seconds)
+    samples = take_turns(
+        {side: partial(load, server) for side, server in servers.items()}, options.rounds + 1
+    )
+    if errors := sum(each.errors for side in samples.values() for each in side):
+        sys.exit(f"{errors} requests failed.")
+    on, off = (
+        [each.rate for each in samples[side][1:]] for side in ("on", "off")
+    )  # the first round warms up
     ratios = [a / b for a, b in zip(on, off, strict=True)]
     margin = 2 * statistics.stdev(ratios) / math.sqrt(len(ratios))
     runs = servers["on"].http.get(f"/models/{model}/timings").json()["runs"]
@@ -86,7 +70,7 @@ def main():
         Server(folder, *flags, env={"OPSERVE_SAMPLE_TIMINGS": "false"}) as off,
     ):
         for model in options.models:
-            compare({"on": on, "off": off}, model, Path(folder), options)
+            compare({"on": on, "off": off}, model, options)
 
 
 if __name__ == "__main__":

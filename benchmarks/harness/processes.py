@@ -40,7 +40,7 @@ def busy_cores(pid: int, seconds: float) -> float:
 def settle(pid: int) -> None:
     """Waits, for 10 s at most, until a server has worked off what the last sample left in its queue."""
     for _ in range(100):
-        if busy_cores(pid, 0.1) < 0.15:
+        if busy_cores(pid, 0.1) < 0.05:
             return
 
 
