@@ -88,6 +88,11 @@ class DeadlineExceeded(OpserveError):
     code = "deadline_exceeded"
 
 
+def file_fault(error: OSError) -> Unavailable:
+    """Without the file's path, which is the server's."""
+    return Unavailable(f"A file could not be read or written ({error.strerror}); check the server's disk.")
+
+
 def invalid_model(problems: Iterable[Problem], code: str | None = None) -> InvalidModel:
     """The error for a list of findings, headed by the first one that is not a warning."""
     problems = list(problems)

@@ -18,7 +18,7 @@ from opserve.api.inference import Inference, is_inference
 from opserve.api.replies import JsonResponse, error_response, given_request_id, log_request, new_request_id
 from opserve.api.routes import catalogue, changes, console, metrics, models, protocol, repository
 from opserve.api.routes.common import Parts
-from opserve.errors import BadRequest, NotFound, OpserveError
+from opserve.errors import BadRequest, NotFound, OpserveError, file_fault
 
 ROUTERS = (
     models.user,
@@ -78,6 +78,7 @@ def create_api(parts: Parts) -> FastAPI:
     api.exception_handler(OpserveError)(_expected)
     api.exception_handler(RequestValidationError)(_bad_parameter)
     api.exception_handler(HTTPException)(_no_route)
+    api.exception_handler(OSError)(_failed_disk)
     api.exception_handler(Exception)(_unexpected)
 
     @functools.cache
@@ -92,6 +93,11 @@ def create_api(parts: Parts) -> FastAPI:
 
 async def _expected(_: Request, error: OpserveError) -> Response:
     return error_response(error)
+
+
+async def _failed_disk(_: Request, error: OSError) -> Response:
+    log.error("A file could not be read or written: %s", error)
+    return error_response(file_fault(error))
 
 
 async def _bad_parameter(_: Request, error: RequestValidationError) -> Response:

@@ -23,7 +23,7 @@ async def read_object(request: Request, example: str, limit: int = MAX_JSON_BYTE
     """An empty body is an empty object."""
     body = b"".join([chunk async for chunk in _chunks(request, limit, "send less")])
     try:
-        parsed = await asyncio.to_thread(json.loads, body.strip() or b"{}", parse_constant=str)
+        parsed = await asyncio.to_thread(json.loads, body if body.strip() else b"{}", parse_constant=str)
         json.dumps(parsed, ensure_ascii=False).encode()  # a lone surrogate could not be stored
     except (ValueError, RecursionError) as error:
         raise BadRequest(f"The body is not valid JSON: {error}.", code="invalid_json") from None

@@ -71,6 +71,8 @@ class ModelLog:
                 f"Model '{self._key}' was changed by a newer release of opserve: upgrade this server.",
                 code="store_format",
             ) from None
+        except (TypeError, ValueError):
+            raise self._damaged("is malformed") from None
         self._last_entry = content
 
     def _check_still_there(self) -> None:

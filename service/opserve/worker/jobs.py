@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 import orjson
 
-from opserve.errors import InvalidModel, OpserveError, Problem, Unavailable, invalid_model
+from opserve.errors import InvalidModel, OpserveError, Problem, file_fault, invalid_model
 from opserve.graph.catalogue import describe_ops
 from opserve.graph.spec_format import MAX_BYTES as MAX_SPEC_BYTES
 from opserve.graph.specs import build_spec, export_spec
@@ -122,9 +122,7 @@ def _explain(error: Exception, assignment: Assignment) -> OpserveError:
         )
         return invalid_model([Problem("error", "out_of_memory", message)])
     if isinstance(error, OSError) and error.strerror:
-        return Unavailable(
-            f"A file could not be read or written ({error.strerror}); check the server's disk."
-        )
+        return file_fault(error)
     log.error("A worker could not do its job.", exc_info=error)
     message = (
         f"The model could not be read ({type(error).__name__}); export it again, or see the server's log."
