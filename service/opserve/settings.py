@@ -1,10 +1,12 @@
 """The server's settings, which are its flags and OPSERVE_* variables, and the settings of one model."""
 
+import contextlib
 import socket
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import orjson
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -143,12 +145,34 @@ class ModelSettings(BaseModel):
         default=None, description="A valid /infer body, for trial runs and probes."
     )
 
+    @field_validator("example")
+    @classmethod
+    def _check_writable(cls, example: Any) -> Any:
+        try:
+            orjson.dumps([[[example]]])  # as deep as a reply holds it
+        except TypeError:
+            raise ValueError("it has an integer beyond 64 bits, or is nested too deeply") from None
+        return example
+
+    @classmethod
+    def understood(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """A newer server on the same store may have written keys or values that this one lacks."""
+        kept = {}
+        for key, value in stored.items():
+            with contextlib.suppress(ValidationError):
+                cls.model_validate({key: value})
+                kept[key] = value
+        return kept
+
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            faults = {str(fault["loc"][0]): fault["msg"] for fault in reversed(error.errors())}
+            faults = {
+                str(fault["loc"][0]): fault["msg"].removeprefix("Value error, ")
+                for fault in reversed(error.errors())
+            }
         known = ", ".join(cls.model_fields)
         messages = [
             f"Setting {key!r} is not valid: {fault}."
