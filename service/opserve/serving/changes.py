@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from opserve.errors import BadRequest, Conflict, InvalidModel, NotFound, OpserveError, Problem
 from opserve.serving.model import Model, Prepared
 from opserve.serving.registry import Registry
+from opserve.serving.sources import stored_settings
 from opserve.serving.version import Version
 from opserve.serving.workshop import MODEL_FILE, Loaded
 from opserve.settings import ModelSettings
@@ -58,9 +59,9 @@ class Changes:
 
     async def settings_for(self, name: str) -> ModelSettings:
         """Those that a new version of this name would run under."""
-        with contextlib.suppress(NotFound):
-            return (await self._registry.model(name)).settings
-        return ModelSettings()
+        async with self._registry.lock(name):
+            await self._registry.refresh(name)
+        return ModelSettings.parse(stored_settings(self._registry.record(name)))
 
     async def publish(self, name: str, folder: Path, *, activate: bool) -> Published:
         """Stores and serves the model in `folder`. The worker that validates it goes on to serve it."""
@@ -83,32 +84,37 @@ class Changes:
                 if model := registry.models.get(name):
                     model.unloaded = False
                 serving = registry.running(name, number)
-                await registry.sync(name, None if serving else Prepared(number, loaded))
+                await registry.sync(name, None if serving else Prepared(record.versions[number], loaded))
         return Published(await registry.model(name), number, created, report)
 
-    async def change_settings(self, name: str, changes: Mapping[str, Any]) -> Model:
+    async def change_settings(
+        self, name: str, changes: Mapping[str, Any], *, before_upload: bool = False
+    ) -> Model | None:
+        """`before_upload` admits a name that has no model yet, whose first upload may need the settings."""
         registry = self._registry
         ModelSettings.parse(
             {k: v for k, v in changes.items() if v is not None or k not in ModelSettings.model_fields}
         )
         async with self._current(name) as model:
-            record, folder = registry.record(name), registry.folder_model(name)
-            stored = {**(record.settings if record else {}), **changes}
-            given = {k: v for k, v in stored.items() if v is not None and k in ModelSettings.model_fields}
-            settings = ModelSettings.parse({**(folder.settings if folder else {}), **given})
-            number = changes.get("default_version")
-            version = model.default if number is None else model.find(number)
-            loaded = await self._try_settings(version, settings, changes) if version else None
-            with _discarded_unless_adopted(loaded):
+            if model is None and not before_upload:
+                raise _unknown(name, "GET /models lists them, and ?before_upload=true takes a new name")
+            if model is None:
+                self.check_name(name)
+            prepared = await self._prepare(name, model, changes)
+            with _discarded_unless_adopted(prepared.loaded if prepared else None):
                 registry.note(await asyncio.to_thread(registry.store.change_settings, name, changes))
-                await registry.sync(name, Prepared(version.number, loaded) if version and loaded else None)
+                await registry.sync(name, prepared)
         return model
 
     async def delete(self, name: str, number: int | None) -> Model | None:
+        """A name may have settings and no model: from before an upload, or after its folder has gone."""
         async with self._current(name) as model:
-            if model.in_folder:
+            record = self._registry.record(name)
+            if model is None and not (record and record.settings):
+                raise _unknown(name, "GET /models lists them")
+            if model and model.in_folder:
                 raise Conflict(f"Model {name!r} belongs to a model folder; remove its files there.")
-            if number is not None:
+            if model and number is not None:
                 model.find(number)
             self._registry.note(await asyncio.to_thread(self._registry.store.delete, name, number))
             await self._registry.sync(name, eager=False)
@@ -135,15 +141,22 @@ class Changes:
                 version.stop()
 
     @contextlib.asynccontextmanager
-    async def _current(self, name: str) -> AsyncIterator[Model]:
+    async def _current(self, name: str) -> AsyncIterator[Model | None]:
         """The model as the store has it now, and the right to change it."""
         async with self._registry.lock(name):
             await self._registry.refresh(name)
-            if name not in self._registry.models:
-                raise NotFound(
-                    f"There is no model {name[:200]!r}; GET /models lists them.", code="unknown_model"
-                )
-            yield self._registry.models[name]
+            yield self._registry.models.get(name)
+
+    async def _prepare(self, name: str, model: Model | None, changes: Mapping[str, Any]) -> Prepared | None:
+        number, folder = changes.get("default_version"), self._registry.folder_model(name)
+        if model is None and number is not None:
+            raise NotFound(f"Model {name!r} has no versions yet; upload one first.", code="unknown_version")
+        stored = stored_settings(self._registry.record(name)) | dict(changes)
+        stored = {key: value for key, value in stored.items() if value is not None}
+        settings = ModelSettings.parse({**(folder.settings if folder else {}), **stored})
+        version = model and (model.default if number is None else model.find(number))
+        loaded = await self._try_settings(version, settings, changes) if version else None
+        return Prepared(version.source, loaded) if version and loaded else None
 
     async def _try_settings(
         self, version: Version, settings: ModelSettings, changes: Mapping[str, Any]
@@ -151,7 +164,7 @@ class Changes:
         """A new worker, if the settings need one. Raises if they do not suit the model."""
         runner = version.runner
         needs_worker = not settings.same_worker(runner.worker_settings if runner else version.settings)
-        if not needs_worker and (runner or "default_version" not in changes):
+        if not needs_worker and (runner or changes.get("default_version") is None):
             if version.info:
                 _check_against(version.signature, (), changes)
             return None
@@ -174,6 +187,10 @@ def _discarded_unless_adopted(loaded: Loaded | None) -> Iterator[None]:
             loaded.worker.discard()
 
 
+def _unknown(name: str, remedy: str) -> NotFound:
+    return NotFound(f"There is no model {name[:200]!r}; {remedy}.", code="unknown_model")
+
+
 def refusal_report(error: InvalidModel) -> dict[str, Any]:
     problems = error.problems or [Problem("error", error.code, error.message)]
     batching = {"enabled": False, "reason": "The model is not valid."}
@@ -192,8 +209,13 @@ def _check_against(signature: Signature, problems: tuple[Problem, ...], changes:
             raise BadRequest(message, code="invalid_settings")
 
     mask = changes.get("padding_mask")
-    check("padding_mask", [mask] if mask else [], "inputs", [port.name for port in signature.inputs])
+    check(
+        "padding_mask",
+        [mask] if isinstance(mask, str) else [],
+        "inputs",
+        [port.name for port in signature.inputs],
+    )
     check("labels", list(changes.get("labels") or ()), "outputs", [port.name for port in signature.outputs])
     for problem in problems:
-        if problem.code == "example_failed" and changes.get("example"):
+        if problem.code == "example_failed" and changes.get("example") is not None:
             raise BadRequest(problem.message, code="invalid_settings")

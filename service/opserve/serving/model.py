@@ -1,5 +1,6 @@
 """One name, and how it gets from the versions that it has to those that are wanted without a gap."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from opserve.errors import NotFound, OpserveError, Unavailable
@@ -10,9 +11,9 @@ from opserve.settings import ModelSettings
 
 
 class Prepared(NamedTuple):
-    """A worker that already holds one of the wanted versions."""
+    """A worker that already holds a version."""
 
-    number: int
+    source: Source
     loaded: Loaded
 
 
@@ -20,13 +21,14 @@ class Model:
     def __init__(self, host: Host, name: str) -> None:
         self.name = name
         self.in_folder = False
-        self.settings = ModelSettings()
+        self.settings = ModelSettings()  # those of the default version
         self.versions: dict[int, Version] = {}
         self.default: Version | None = None
         self.error: str | None = None  # why it is not as wanted
         self.unloaded = False  # through the repository extension, on this server only
         self.worth_retrying = False
         self._host = host
+        self._failed: Version | None = None  # the one that `error` is about
 
     def find(self, number: int | None) -> Version:
         if number is None and self.default is None:
@@ -41,34 +43,55 @@ class Model:
 
     async def update(self, wanted: Wanted, prepared: Prepared | None, eager: bool) -> None:
         """Whatever is serving is replaced only by what has loaded. `eager` loads the default in any case."""
-        self.in_folder, self.error, self.worth_retrying = wanted.in_folder, wanted.error, False
+        self.in_folder, self.error = wanted.in_folder, wanted.error
+        self.worth_retrying, self._failed = False, None
         if wanted.error:
-            return
-        self.settings = wanted.settings
+            wanted = self._as_it_is(wanted)
         versions = {number: self._version_for(number, source) for number, source in wanted.sources.items()}
-        if prepared and prepared.number in versions:
-            versions[prepared.number].adopt(prepared.loaded)
+        for version in {*versions.values(), *self.versions.values()}:
+            if prepared and prepared.source == version.source:
+                version.adopt(prepared.loaded)
         for number, version in versions.items():
-            await version.configure(wanted.settings)
-            old = self.versions.get(number)
-            if old and old is not version and old.runner and not await self._starts(version):
-                version.close()
-                versions[number] = old
+            version.configured = version.configured if wanted.error else wanted.configured
+            await version.configure(wanted.settings_over(version.configured))
+            if (old := self.versions.get(number)) and old.runner:
+                versions[number] = await self._successor(old, version)
         default = None if wanted.default is None else versions.get(wanted.default)
         previous = self.default
-        if previous and default and self._protects(previous, versions):
-            if not await self._starts(default):
-                if default.number == previous.number and default is not previous:
-                    default.close()
-                default = versions[previous.number] = previous
-            self._switch(versions, default)
-        else:
-            self._switch(versions, default)
-            if eager and not self.unloaded:
-                await self._start_default()
+        protected = previous is not None and self._protects(previous, versions)
+        if previous and default and protected and not await self._starts(default):
+            default = await self._successor(previous, versions.get(previous.number, previous))
+            versions[default.number] = default
+        self._switch(versions, default)
+        self.settings = wanted.settings_over(default.configured if default else {})
+        for number, version in versions.items():
+            if version.source != wanted.sources.get(number):  # it has outlived its files
+                await version.configure(wanted.settings_over(version.configured))
+        if eager and not protected and not self.unloaded:
+            await self._start_default()
+
+    def started(self, version: Version) -> None:
+        if version is self._failed:
+            self.error = self._failed = None
+        if self.unloaded:
+            version.stop()
 
     def close(self) -> None:
         self._switch({}, None)
+
+    def _as_it_is(self, wanted: Wanted) -> Wanted:
+        """While its folder is of no use, a model keeps its versions, and only stored settings change."""
+        pinned = wanted.stored.get("default_version")
+        current = self.default.number if self.default else None
+        default = pinned if pinned in self.versions else current
+        return replace(wanted, sources={n: v.source for n, v in self.versions.items()}, default=default)
+
+    async def _successor(self, old: Version, new: Version) -> Version:
+        """The new one if it loads."""
+        if new is old or await self._starts(new):
+            return new
+        new.close()
+        return old
 
     def _version_for(self, number: int, source: Source) -> Version:
         known = self.versions.get(number)
@@ -94,7 +117,9 @@ class Model:
         try:
             await version.start()
         except OpserveError as error:
-            self.error = self.error or f"Version {version.number} could not be loaded: {error.message}"
+            if self.error is None:
+                self.error = f"Version {version.number} could not be loaded: {error.message}"
+                self._failed = version
             self.worth_retrying |= isinstance(error, Unavailable)
             return False
         return True

@@ -38,7 +38,9 @@ class Registry:
         self._folders = ModelFolders(settings.models, settings.model_name)
         self._in_folders: dict[str, FolderModel] = {}
         self._records: dict[str, ModelRecord] = {}
+        self._applied: dict[str, ModelRecord] = {}  # a poll notes a record before it has the lock
         self._store_answered = asyncio.Event()
+        self._last_surprise = ""
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._loaded: dict[Runner, Version] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -47,11 +49,12 @@ class Registry:
         """Learns the names. Their models load in the background."""
         # An unreachable store must not keep the folders' models from serving.
         first_look = asyncio.create_task(self._read_store())
-        await self.scan_folders()
+        with self._surviving():
+            await self.scan_folders()
         await asyncio.wait([first_look], timeout=5)
         late_look = None if first_look.done() else first_look  # decided now: it may end at the next await
         for name in self._in_folders.keys() | self._records.keys():
-            await self.sync(name, eager=False)
+            await self._follow(name, eager=False)
         self._spawn(self._load_first())
         self._spawn(self._watch_folders())
         self._spawn(self._watch_store(late_look))
@@ -92,12 +95,13 @@ class Registry:
             wanted = model.find(number)
             try:
                 await wanted.start()
-            except Unavailable:
-                raise
             except OpserveError as error:
-                if self.running(name, number) is None:
-                    message = f"Model {name!r} could not be loaded: {error.message}"
-                    raise Unavailable(message, code="not_ready", problems=error.problems) from None
+                if await self._is_replaced(wanted, number, error):
+                    continue
+                if isinstance(error, Unavailable):
+                    raise
+                message = f"Model {name!r} could not be loaded: {error.message}"
+                raise Unavailable(message, code="not_ready", problems=error.problems) from None
         return version
 
     async def files_of(self, name: str, number: int | None, inlining: tuple[Version, ...] = ()) -> Path:
@@ -135,13 +139,14 @@ class Registry:
         return True
 
     async def refresh(self, name: str) -> None:
-        record = await asyncio.to_thread(self.store.read, name)
-        model = self.models.get(name)
-        # A poll may have noted the record already, and be waiting for the lock to apply it.
-        if record and (self.note(record) or model is None or record.versions.keys() - model.versions.keys()):
+        if record := await asyncio.to_thread(self.store.read, name):
+            self.note(record)
+        if self._records.get(name) is not self._applied.get(name):
             await self.sync(name, eager=False)
 
     async def sync(self, name: str, prepared: Prepared | None = None, *, eager: bool = True) -> None:
+        if name in self._records:
+            self._applied[name] = self._records[name]
         wanted: Wanted | None = wanted_from(self._records.get(name), self._in_folders.get(name))
         if wanted is None:
             if model := self.models.pop(name, None):
@@ -175,14 +180,24 @@ class Registry:
     def started(self, version: Version, runner: Runner) -> None:
         self._loaded[runner] = version
         runner.life.add_done_callback(lambda _: self._loaded.pop(runner))
+        if model := self.models.get(version.name):
+            model.started(version)
         others = [r for r, v in self._loaded.items() if v.runner is r and r is not runner]
         others.sort(key=lambda other: (other.scheduler.has_callers, other.last_used))
         for other in others[: max(0, len(others) + 1 - self.settings.max_loaded)]:
             self._loaded[other].stop()
 
+    async def _is_replaced(self, failed: Version, number: int | None, error: OpserveError) -> bool:
+        """Whether a change that was under way, here or on another replica, has put another in its place."""
+        async with self.lock(failed.name):
+            if isinstance(error, NotFound):
+                await self.refresh(failed.name)
+        return failed.runner is not None or await self.version(failed.name, number) is not failed
+
     async def _follow(self, name: str, eager: bool) -> None:
         async with self.lock(name):
-            await self.sync(name, eager=eager)
+            with self._surviving():
+                await self.sync(name, eager=eager)
 
     async def _load_first(self) -> None:
         if not self._in_folders:  # or a rollout with a wrong key would replace every working replica
@@ -197,7 +212,7 @@ class Registry:
         log.info("Ready, with %d models.", len(self.models))
 
     async def _read_store(self) -> list[str]:
-        with contextlib.suppress(OpserveError):  # the store logs its own outages
+        with self._surviving(), contextlib.suppress(OpserveError):  # the store logs its own outages
             records = await asyncio.to_thread(self.store.changes)
             self._store_answered.set()
             return [record.name for record in records if self.note(record)]
@@ -215,18 +230,19 @@ class Registry:
                 self._spawn(self._sweep())
 
     async def _sweep(self) -> None:
-        with contextlib.suppress(OpserveError):
+        with self._surviving(), contextlib.suppress(OpserveError):
             await asyncio.to_thread(self.store.sweep)
 
     async def _watch_folders(self) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            if self.settings.models:
-                self.follow(await self.scan_folders())
-            self.follow(
-                [n for n, model in self.models.items() if model.worth_retrying and not self.lock(n).locked()]
-            )
-            self._stop_idle_versions()
+            with self._surviving():
+                self.follow(await self.scan_folders() if self.settings.models else [])
+            with self._surviving():
+                self.follow(
+                    [n for n, m in self.models.items() if m.worth_retrying and not self.lock(n).locked()]
+                )
+                self._stop_idle_versions()
 
     def _stop_idle_versions(self) -> None:
         cutoff = monotonic() - self.settings.idle_unload_s
@@ -238,6 +254,16 @@ class Registry:
                 and not self.lock(version.name).locked()
             ):
                 version.stop()
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        """Work in the background goes on whatever happens. A poll may meet the same fault every second."""
+        try:
+            yield
+        except Exception as error:
+            if repr(error) != self._last_surprise:
+                self._last_surprise = repr(error)
+                log.exception("Keeping the models up to date failed.")
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -1,7 +1,8 @@
 """What should be served under a name, from the store and the model folders."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 from opserve.errors import BadRequest
 from opserve.settings import ModelSettings
@@ -22,25 +23,31 @@ Source = StoredVersion | FolderSource
 @dataclass(frozen=True)
 class Wanted:
     in_folder: bool
-    sources: Mapping[int, Source] = field(default_factory=dict)
-    default: int | None = None
-    settings: ModelSettings = field(default_factory=ModelSettings)
-    error: str | None = None
+    sources: Mapping[int, Source]
+    default: int | None
+    configured: Mapping[str, Any]  # the settings from config.pbtxt and label files
+    stored: Mapping[str, Any]
+    error: str | None = None  # why the folder is of no use
+
+    def settings_over(self, configured: Mapping[str, Any]) -> ModelSettings:
+        return ModelSettings.parse(ModelSettings.understood({**configured, **self.stored}))
+
+
+def stored_settings(record: ModelRecord | None) -> dict[str, Any]:
+    return ModelSettings.understood(record.settings) if record else {}
 
 
 def wanted_from(record: ModelRecord | None, folder: FolderModel | None) -> Wanted | None:
     """A folder's model hides a stored one of the same name. Stored settings apply to either."""
-    # A newer server on the same store may have written settings that this one lacks.
-    stored = {k: v for k, v in record.settings.items() if k in ModelSettings.model_fields} if record else {}
-    if folder is None and not (record and record.versions):
-        return None
-    try:
-        settings = ModelSettings.parse({**(folder.settings if folder else {}), **stored})
-    except BadRequest as error:
-        return Wanted(folder is not None, error=error.message)
+    stored = stored_settings(record)
     if folder is None:
-        assert record
-        return Wanted(False, record.versions, record.default_version, settings)
+        if record is None or not record.versions:
+            return None
+        return Wanted(False, record.versions, record.default_version, {}, stored)
+    try:
+        pinned = ModelSettings.parse({**folder.settings, **stored}).default_version
+    except BadRequest as error:
+        return Wanted(True, {}, None, {}, stored, error.message)
     sources = {number: FolderSource(version, folder.triton) for number, version in folder.versions.items()}
-    default = settings.default_version if settings.default_version in sources else max(sources, default=None)
-    return Wanted(True, sources, default, settings, folder.error)
+    default = pinned if pinned in sources else max(sources, default=None)
+    return Wanted(True, sources, default, folder.settings, stored, folder.error)

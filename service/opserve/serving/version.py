@@ -4,11 +4,12 @@ import asyncio
 import functools
 import logging
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from time import monotonic
 from typing import Any, Protocol
 
-from opserve.errors import InvalidModel, NotFound, OpserveError, invalid_model
+from opserve.errors import InvalidModel, NotFound, OpserveError, file_fault, invalid_model
 from opserve.serving.runner import Runner
 from opserve.serving.sources import FolderSource, Source
 from opserve.serving.statistics import Statistics
@@ -46,6 +47,7 @@ class Version:
         self.source = source
         self.triton = source.triton if isinstance(source, FolderSource) else None
         self.settings = settings
+        self.configured: Mapping[str, Any] = {}  # what its folder said of them, when it last had these files
         self.statistics = Statistics()
         self.runner: Runner | None = None
         self.codecs: dict[str, Codec] = {}
@@ -82,9 +84,17 @@ class Version:
             raise self.fault.with_traceback(None)
 
     async def launch(self, settings: ModelSettings, plan: Plan | None = None) -> Loaded:
-        """A new worker for it, which is not yet serving."""
+        """A new worker for it, which is not yet serving. Whoever waits for it hears of any failure."""
         session_options = self.triton.session if self.triton else {}
-        loaded = await self._host.workshop.load(await self.files(), settings, session_options, plan)
+        try:
+            loaded = await self._host.workshop.load(await self.files(), settings, session_options, plan)
+        except OpserveError:
+            raise
+        except OSError as error:
+            raise file_fault(error) from None
+        except Exception:
+            log.exception("Loading failed unexpectedly.", extra=self._labels)
+            raise OpserveError("The server failed while loading the model; its log has the cause.") from None
         if self.triton and (problems := self.triton.check(loaded.report.signature)):
             loaded.worker.discard()
             raise invalid_model(problems)
@@ -100,10 +110,9 @@ class Version:
         self.info, self.timings_unavailable = loaded.report.to_json(), loaded.report.timings_unavailable
         self.runner = Runner(loaded, self.launch, self.statistics, self._labels)
         self._use_settings()
-        self._host.started(self, self.runner)
         batching = "on" if loaded.report.plan.verdict.enabled else "off"
         log.info("Loaded, with batching %s.", batching, extra=self._labels)
-        return None
+        return self._host.started(self, self.runner)
 
     async def configure(self, settings: ModelSettings) -> None:
         self.settings, self._retry_at = settings, self._retry_at if settings == self.settings else 0

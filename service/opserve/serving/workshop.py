@@ -98,7 +98,8 @@ class Workshop:
             return await self._load(job, settings)
         except _TrialEnded as first:
             loaded = await self._load(replace(job, gentle=True), settings)
-            message = f"{first.problems[0].message} It does run on input that is all ones."
+            suited = "input that is all ones" if job.example is None else "the example, so nothing was probed"
+            message = f"{first.problems[0].message} It does run on {suited}."
             problems = (*loaded.report.problems, Problem("warning", "trial_failed", message))
             return replace(loaded, report=replace(loaded.report, problems=problems))
 

@@ -1,6 +1,7 @@
 """Uploading, building, changing, downloading and deleting models."""
 
 import asyncio
+from dataclasses import replace
 from pathlib import Path
 
 from fastapi import Request
@@ -19,7 +20,7 @@ from opserve.api.routes.common import (
     json_body,
     versioned,
 )
-from opserve.errors import NotFound
+from opserve.errors import InvalidModel, NotFound, Problem, invalid_model
 from opserve.graph.spec_format import MAX_BYTES as MAX_SPEC_BYTES
 from opserve.serving.workshop import MODEL_FILE
 from opserve.settings import ModelSettings
@@ -39,6 +40,16 @@ _SPEC_EXAMPLE = {
     "outputs": ["y"],
 }
 _SPEC_BODY = json_body({"type": "object", "description": "See /spec/schema.", "examples": [_SPEC_EXAMPLE]})
+# What a worker says of a file holds in a model folder too, so it says nothing of uploading.
+_UPLOAD_ADVICE = {
+    "not_onnx": "Send it as with `curl -T model.onnx`.",
+    "truncated_model": "Send it with `curl -T`, not -d.",
+    "external_data_missing": "Send both with `opserve upload`, or as parts of one multipart upload.",
+    **dict.fromkeys(
+        ("trial_crashed", "trial_timeout", "out_of_memory"),
+        "A name with no version yet takes settings at PATCH /models/NAME/settings?before_upload=true.",
+    ),
+}
 
 admin = admin_routes("Changes")
 
@@ -69,7 +80,9 @@ async def validate_model(server: Server, request: Request) -> Response:
     """Tries a model as an upload would, and stores nothing."""
     with server.registry.store.staging() as folder:
         await save_model(request, folder, _upload_limit(server))
-        return JsonResponse(await server.changes.validate(folder / MODEL_FILE, ModelSettings()))
+        report = await server.changes.validate(folder / MODEL_FILE, ModelSettings())
+    problems = [_with_advice(Problem(**problem)).to_json() for problem in report["problems"]]
+    return JsonResponse(report | {"problems": problems})
 
 
 @admin.post("/build", openapi_extra=_SPEC_BODY)
@@ -80,10 +93,15 @@ async def build_model(server: Server, request: Request, scratch: Scratch, portab
 
 
 @admin.patch("/models/{name}/settings", openapi_extra=json_body(ModelSettings.model_json_schema()))
-async def change_settings(server: Server, request: Request, name: str) -> Response:
-    """Changes the settings that the body names; null restores a default."""
-    model = await server.changes.change_settings(name, await read_object(request, '{"max_batch_rows": 32}'))
-    return JsonResponse(describe_model(model, model.default))
+async def change_settings(
+    server: Server, request: Request, name: str, before_upload: bool = False
+) -> Response:
+    """Changes the settings that the body names; null restores a default. `before_upload` takes a new name."""
+    changes = await read_object(request, '{"max_batch_rows": 32}')
+    if model := await server.changes.change_settings(name, changes, before_upload=before_upload):
+        return JsonResponse(describe_model(model, model.default))
+    settings = await server.changes.settings_for(name)
+    return JsonResponse({"name": name, "versions": [], "settings": settings.model_dump()})
 
 
 @versioned(admin, "DELETE", "/models/{name}")
@@ -134,7 +152,17 @@ async def _save_spec(server: Parts, request: Request, scratch: Path) -> Path:
     return scratch / "spec.json"
 
 
+def _with_advice(problem: Problem) -> Problem:
+    advice = _UPLOAD_ADVICE.get(problem.code)
+    return replace(problem, message=f"{problem.message} {advice}") if advice else problem
+
+
 async def _publish(server: Parts, name: str, folder: Path, activate: bool) -> Response:
-    model, number, created, report = await server.changes.publish(name, folder, activate=activate)
+    try:
+        model, number, created, report = await server.changes.publish(name, folder, activate=activate)
+    except InvalidModel as error:
+        if error.problems:
+            raise invalid_model(map(_with_advice, error.problems), error.code) from None
+        raise
     described = describe_model(model, model.find(number)) | report.to_json()
     return JsonResponse(described, 201 if created else 200)
