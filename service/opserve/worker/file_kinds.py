@@ -11,7 +11,7 @@ _PYTORCH = "a PyTorch checkpoint, not an ONNX model: load it in PyTorch and call
 
 # (what the start of the file matches, code, how "The file is ..." goes on); the first match wins.
 _KINDS = (
-    (rb"\Z", "empty_file", "empty: check the path that you sent, and download or export the model again"),
+    (rb"\Z", "empty_file", "empty: check the path, and download or export the model again"),
     (
         rb"version https://git-lfs",
         "git_lfs_pointer",
@@ -33,7 +33,7 @@ _KINDS = (
     (
         rb"PK\x03\x04|\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar",
         "archive",
-        "an archive, not an ONNX model: unpack it and send the .onnx file inside",
+        "an archive, not an ONNX model: unpack it and use the .onnx file inside",
     ),
     (
         rb"\x80[\x02-\x05]",
@@ -50,7 +50,7 @@ _KINDS = (
     (
         rb".{4}ORTM",
         "other_format",
-        "in ONNX Runtime's .ort format, which cannot be examined: send the .onnx file that it was made from",
+        "in ONNX Runtime's .ort format, which cannot be examined: use the .onnx file that it was made from",
     ),
     (
         rb"\x08\x01\x12.*(serving_default|tensorflow|\x05serve|Placeholder|AssignVariableOp)",
@@ -73,10 +73,10 @@ _KINDS = (
         rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]",
         "truncated_model",
         "an ONNX model that is cut short or damaged ({size:,} bytes arrived): "
-        "compare its size with the original's, and copy or send it again unchanged (curl -T, not -d)",
+        "compare its size with the original's, and copy it again unchanged",
     ),
 )
-_UNKNOWN = "not an ONNX model: send the .onnx file itself, as with `curl -T model.onnx`"
+_UNKNOWN = "not an ONNX model: use the .onnx file itself"
 
 
 def identify(path: Path) -> Problem:

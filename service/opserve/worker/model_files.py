@@ -188,8 +188,7 @@ def _check_file(folder: Path, location: str, needed: int) -> Problem | None:
         return Problem(
             "error",
             "external_data_missing",
-            f"The model keeps weights in '{location}', which is missing: keep that file beside the model, "
-            "and send both with `opserve upload` or as parts of one multipart upload.",
+            f"The model keeps weights in '{location}', which is missing: keep that file beside the model.",
         )
     size = file.stat().st_size
     if size >= needed:
