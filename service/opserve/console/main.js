@@ -7,23 +7,28 @@ import { modelsPage } from "./pages/models.js";
 import { opsPage } from "./pages/ops.js";
 
 const main = document.querySelector("main");
-let visit = new AbortController();
+// Each page has a signal that ends its requests. It aborts only when the page is out of sight.
+let shown = null;
+let latest = null;
 
 async function buildPage(signal) {
   const [path, query] = location.hash.slice(2).split("?");
   const [section, first, second] = path.split("/").map(decodeURIComponent);
   markCurrent(document.querySelectorAll(".top nav a"), section === "ops" ? "#/ops" : "#/models");
   if (section === "ops") return opsPage(first, second, signal);
-  return first ? modelPage(first, new URLSearchParams(query).get("version"), second, signal) : modelsPage(signal);
+  return first
+    ? modelPage(first, new URLSearchParams(query).get("version"), second, signal)
+    : modelsPage(signal);
 }
 
 async function show() {
-  visit.abort();
-  visit = new AbortController();
-  const { signal } = visit;
+  const visit = new AbortController();
+  latest = visit;
   main.ariaBusy = "true";
-  const page = await buildPage(signal).catch((error) => errorBox(error, show));
-  if (signal.aborted) return;
+  const page = await buildPage(visit.signal).catch((error) => errorBox(error, show));
+  if (visit !== latest) return visit.abort();
+  shown?.abort();
+  shown = visit;
   main.replaceChildren(page);
   main.ariaBusy = null;
   document.title = `${main.querySelector("h1")?.textContent ?? "Error"} · opserve`;

@@ -47,14 +47,41 @@ export function note(...children) {
 }
 
 export function table(headings, rows) {
-  const head = h("thead", {}, h("tr", {}, headings.map((heading) => h("th", { scope: "col" }, heading))));
-  return h("table", {}, head, h("tbody", {}, rows.map((row) => h("tr", {}, row.map((cell) => h("td", {}, cell))))));
+  const head = h(
+    "thead",
+    {},
+    h(
+      "tr",
+      {},
+      headings.map((heading) => h("th", { scope: "col" }, heading)),
+    ),
+  );
+  return h(
+    "table",
+    {},
+    head,
+    h(
+      "tbody",
+      {},
+      rows.map((row) =>
+        h(
+          "tr",
+          {},
+          row.map((cell) => h("td", {}, cell)),
+        ),
+      ),
+    ),
+  );
 }
 
 /** A list of [term, value] pairs, without those that have no value. */
 export function facts(pairs) {
   const known = pairs.filter(([, value]) => value);
-  return h("dl", {}, known.map(([term, value]) => [h("dt", {}, term), h("dd", {}, value)]));
+  return h(
+    "dl",
+    {},
+    known.map(([term, value]) => [h("dt", {}, term), h("dd", {}, value)]),
+  );
 }
 
 /** Makes the `selector` items of a long list one tab stop, with the arrow keys moving among them. */

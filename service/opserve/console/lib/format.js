@@ -12,7 +12,8 @@ export const bytes = (size) => scaled(size, ["B", "kB", "MB", "GB"]);
 export const number = new Intl.NumberFormat("en").format;
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const percent = (share) => (share > 0 && share < 0.0005 ? "<0.1%" : `${(share * 100).toFixed(1)}%`);
-export const shape = (sizes) => (sizes ? `[${sizes.map((size) => (size === -1 ? "?" : size)).join(", ")}]` : "any");
+export const shape = (sizes) =>
+  sizes ? `[${sizes.map((size) => (size === -1 ? "?" : size)).join(", ")}]` : "any";
 
 /** Exporters name nodes like paths, so the end says the most. */
 export function tail(text, length) {

@@ -15,9 +15,12 @@ export function formatJson(value, indent = "") {
   const inner = `${indent}  `;
   const lines = (items) => `\n${inner}${items.join(`,\n${inner}`)}\n${indent}`;
   if (!Array.isArray(value)) {
-    const members = Object.entries(value).map(([key, item]) => `${JSON.stringify(key)}: ${formatJson(item, inner)}`);
+    const members = Object.entries(value).map(
+      ([key, item]) => `${JSON.stringify(key)}: ${formatJson(item, inner)}`,
+    );
     return members.length ? `{${lines(members)}}` : "{}";
   }
-  if (value.length > 1 && value.some(isNested)) return `[${lines(value.map((item) => formatJson(item, inner)))}]`;
+  if (value.length > 1 && value.some(isNested))
+    return `[${lines(value.map((item) => formatJson(item, inner)))}]`;
   return `[${value.map((item) => formatJson(item, indent)).join(", ")}]`;
 }

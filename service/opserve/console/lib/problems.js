@@ -7,7 +7,8 @@ export function problemList(problems) {
     const places = Object.entries({ node, op, at: path }).filter(([, value]) => value);
     const where = places.map(([label, value]) => h("span", {}, `${label} `, h("code", {}, value)));
     return h(
-      "li", {},
+      "li",
+      {},
       badge(severity, severity === "error" ? "bad" : "warn"),
       h("div", {}, message, where.length > 0 && h("div", { class: "row muted" }, where)),
     );
@@ -17,7 +18,8 @@ export function problemList(problems) {
 
 export function errorBox(error, retry) {
   return h(
-    "div", { class: "notice bad", role: "alert" },
+    "div",
+    { class: "notice bad", role: "alert" },
     problemList(error.problems ?? []) || h("p", {}, error.message),
     retry && h("button", { onclick: retry }, "Try again"),
   );

@@ -17,5 +17,7 @@ export function curlCommand(path, body) {
     storedToken() && '-H "Authorization: Bearer $OPSERVE_API_TOKEN"',
     "-H 'Content-Type: application/json'",
     needsFile(body) ? `--data-binary @${REQUEST_FILE}` : `--data-raw ${quoted(oneLine)}`,
-  ].filter(Boolean).join(" \\\n  ");
+  ]
+    .filter(Boolean)
+    .join(" \\\n  ");
 }

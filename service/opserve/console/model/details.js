@@ -14,7 +14,9 @@ function settingView(value) {
 }
 
 function tally(counts = {}) {
-  return Object.entries(counts).map(([name, value]) => `${name} ${number(value)}`).join(", ");
+  return Object.entries(counts)
+    .map(([name, value]) => `${name} ${number(value)}`)
+    .join(", ");
 }
 
 export function detailsTab(model) {
@@ -25,13 +27,18 @@ export function detailsTab(model) {
     ["Files", model.files?.join(", ")],
     ["Opsets", tally(model.opsets)],
     ["Nodes", tally(model.op_counts)],
-    ["Worker", worker && `${count(worker.instances, "run")} at once, with ${count(worker.threads, "thread")} each`],
+    [
+      "Worker",
+      worker && `${count(worker.instances, "run")} at once, with ${count(worker.threads, "thread")} each`,
+    ],
     ["Padding mask", model.batching.padding_mask],
   ]);
   return h(
-    "div", { class: "columns" },
+    "div",
+    { class: "columns" },
     h(
-      "div", { class: "stack" },
+      "div",
+      { class: "stack" },
       problems.length > 0 && card("Problems", problemList(problems)),
       card("Inputs and outputs", signatureTable(model)),
       card("About", about),

@@ -9,7 +9,9 @@ export function packFiles(files) {
   if (!files.length) throw new Error("Choose a model or a spec first.");
   const models = files.length === 1 ? files : files.filter((file) => hasSuffix(file, ".onnx"));
   if (models.length !== 1) {
-    throw new Error("Several files must be one .onnx model and its external data; choose one model or spec at a time.");
+    throw new Error(
+      "Several files must be one .onnx model and its external data; choose one model or spec at a time.",
+    );
   }
   const [model] = models;
   const parts = new FormData();
@@ -18,23 +20,32 @@ export function packFiles(files) {
     files,
     body: files.length === 1 ? model : parts,
     isSpec: hasSuffix(model, ".json"),
-    suggestedName: model.name.replace(/\.[^.]*$/, "").replace(/[^\w.-]+/g, "-").replace(/^[._-]+|-$/g, "").slice(0, 128),
+    suggestedName: model.name
+      .replace(/\.[^.]*$/, "")
+      .replace(/[^\w.-]+/g, "-")
+      .replace(/^[._-]+|-$/g, "")
+      .slice(0, 128),
   };
 }
 
 async function prepare({ files }, signal) {
   // A browser refuses a file that was saved after it was chosen, and would report that as a network error.
   for (const file of files) {
-    await file.slice(0, 1).arrayBuffer().catch(() => {
-      throw new Error(`${file.name} has changed or gone since it was chosen; choose it again.`);
-    });
+    await file
+      .slice(0, 1)
+      .arrayBuffer()
+      .catch(() => {
+        throw new Error(`${file.name} has changed or gone since it was chosen; choose it again.`);
+      });
   }
   await becomeAdmin(signal);
 }
 
 export async function validate(pack, options) {
   await prepare(pack, options.signal);
-  const body = pack.isSpec ? (await request("POST", "build", { ...options, body: pack.body })).response : pack.body;
+  const body = pack.isSpec
+    ? (await request("POST", "build", { ...options, body: pack.body })).response
+    : pack.body;
   const report = await jsonOf(await request("POST", "validate", { ...options, body }));
   if (!report.valid) throw Object.assign(new Error("The model is not valid."), { problems: report.problems });
   return report;

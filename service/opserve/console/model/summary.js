@@ -24,5 +24,7 @@ export function signatureTable({ inputs, outputs }) {
     h("code", {}, shape(port.shape)),
   ];
   const rows = [...inputs.map(row("input")), ...outputs.map(row("output"))];
-  return rows.length ? table(["Side", "Name", "Type", "Shape"], rows) : note("Not known until the model loads.");
+  return rows.length
+    ? table(["Side", "Name", "Type", "Shape"], rows)
+    : note("Not known until the model loads.");
 }

@@ -15,7 +15,10 @@ function firstRequest({ settings, inputs }) {
   if (settings.example) return [settings.example, "This is the model's example setting."];
   const sample = sampleRequest(inputs);
   if (sample) return [sample, "Made up from the inputs below. The example setting puts real input here."];
-  return [{ inputs: {} }, "The inputs are too large to make up here; send them from a file or with the Python client."];
+  return [
+    { inputs: {} },
+    "The inputs are too large to make up here; send them from a file or with the Python client.",
+  ];
 }
 
 function stageTimes(header) {
@@ -27,10 +30,15 @@ async function replyView(reply) {
   const text = formatJson(parseJson(await reply.response.text()));
   return [
     h(
-      "div", { class: "row", role: "status" },
+      "div",
+      { class: "row", role: "status" },
       badge(String(reply.status), "good"),
       h("span", { class: "muted grow" }, stageTimes(reply.getResponseHeader("server-timing"))),
-      h("button", { onclick: () => saveFile("reply.json", reply.response) }, `Save ${bytes(reply.response.size)}`),
+      h(
+        "button",
+        { onclick: () => saveFile("reply.json", reply.response) },
+        `Save ${bytes(reply.response.size)}`,
+      ),
     ),
     h("pre", { class: "reply", tabindex: 0 }, text.slice(0, LONGEST_SHOWN)),
     text.length > LONGEST_SHOWN && note("This is only the start; save the reply to see it all."),
@@ -47,10 +55,18 @@ async function copy(element, button) {
 export function tryTab(model, signal) {
   const path = `${modelPath(model.name, model.version)}/infer`;
   const [first, origin] = firstRequest(model);
-  const body = h("textarea", { "aria-label": "Request body", spellcheck: "false", wrap: "off" }, formatJson(first));
+  const body = h(
+    "textarea",
+    { "aria-label": "Request body", spellcheck: "false", wrap: "off" },
+    formatJson(first),
+  );
   const command = h("pre", { class: "command" });
   const copyButton = h("button", { onclick: () => copy(command, copyButton) });
-  const saveButton = h("button", { onclick: () => saveFile(REQUEST_FILE, body.value) }, `Save ${REQUEST_FILE}`);
+  const saveButton = h(
+    "button",
+    { onclick: () => saveFile(REQUEST_FILE, body.value) },
+    `Save ${REQUEST_FILE}`,
+  );
   const outcome = h("div", { class: "stack" }, note("Nothing has been sent yet."));
   let latest;
 
@@ -61,7 +77,9 @@ export function tryTab(model, signal) {
   }
 
   async function send() {
-    const sent = request("POST", path, { body: body.value, signal }).then(replyView).catch((error) => errorBox(error));
+    const sent = request("POST", path, { body: body.value, signal })
+      .then(replyView)
+      .catch((error) => errorBox(error));
     latest = sent;
     outcome.ariaBusy = "true";
     const view = await sent;
@@ -69,12 +87,31 @@ export function tryTab(model, signal) {
   }
 
   body.addEventListener("input", showCommand);
-  body.addEventListener("keydown", (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && send());
+  body.addEventListener(
+    "keydown",
+    (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && send(),
+  );
   showCommand();
-  const actions = h("div", { class: "row" }, h("button", { class: "primary", onclick: send }, "Send"), note("or Ctrl+Enter"));
+  const actions = h(
+    "div",
+    { class: "row" },
+    h("button", { class: "primary", onclick: send }, "Send"),
+    note("or Ctrl+Enter"),
+  );
   return h(
-    "div", { class: "columns" },
-    h("div", { class: "stack" }, card("Request", note(origin), body, actions), card("Inputs and outputs", signatureTable(model))),
-    h("div", { class: "stack" }, card("Reply", outcome), card("With curl", command, h("div", { class: "row" }, copyButton, saveButton))),
+    "div",
+    { class: "columns" },
+    h(
+      "div",
+      { class: "stack" },
+      card("Request", note(origin), body, actions),
+      card("Inputs and outputs", signatureTable(model)),
+    ),
+    h(
+      "div",
+      { class: "stack" },
+      card("Reply", outcome),
+      card("With curl", command, h("div", { class: "row" }, copyButton, saveButton)),
+    ),
   );
 }

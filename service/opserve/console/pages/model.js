@@ -16,8 +16,13 @@ const TABS = new Map([
 
 function versionPicker(model, onPick) {
   const label = (version) => `Version ${version}${version === model.default_version ? " (default)" : ""}`;
-  const option = (version) => h("option", { value: version, selected: version === model.version }, label(version));
-  const attributes = { id: "version", "aria-label": "Version", onchange: (event) => onPick(event.target.value) };
+  const option = (version) =>
+    h("option", { value: version, selected: version === model.version }, label(version));
+  const attributes = {
+    id: "version",
+    "aria-label": "Version",
+    onchange: (event) => onPick(event.target.value),
+  };
   return model.versions.length > 0 && h("select", attributes, model.versions.toReversed().map(option));
 }
 
@@ -45,7 +50,14 @@ export async function modelPage(name, version, wantedTab, signal) {
   });
   const picker = versionPicker(model, (picked) => location.assign(modelLink(name, picked, current)));
   page.append(
-    h("div", { class: "row" }, h("h1", {}, model.name), picker, stateBadge(model.state), batchingVerdict(model.batching)),
+    h(
+      "div",
+      { class: "row" },
+      h("h1", {}, model.name),
+      picker,
+      stateBadge(model.state),
+      batchingVerdict(model.batching),
+    ),
     h("div", { class: "slot" }, model.error && errorBox(new Error(model.error))),
     h("nav", { class: "tabs", "aria-label": "Views of the model" }, links),
   );

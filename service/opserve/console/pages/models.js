@@ -9,14 +9,21 @@ import { uploadForm } from "./upload.js";
 const VERSIONS_SHOWN = 5;
 
 function versionLinks({ name, versions, default_version: current }) {
-  const shown = versions.filter((version, at) => version === current || at >= versions.length - VERSIONS_SHOWN);
+  const shown = versions.filter(
+    (version, at) => version === current || at >= versions.length - VERSIONS_SHOWN,
+  );
   const link = (version) => {
     const label = `Version ${version}${version === current ? ", the default" : ""}`;
     const attributes = { class: version === current && "default", title: label, "aria-label": label };
     return h("a", { href: modelLink(name, version), ...attributes }, String(version));
   };
   const hidden = versions.length - shown.length;
-  return h("div", { class: "versions" }, shown.map(link), hidden > 0 && h("span", { class: "muted" }, `+${hidden}`));
+  return h(
+    "div",
+    { class: "versions" },
+    shown.map(link),
+    hidden > 0 && h("span", { class: "muted" }, `+${hidden}`),
+  );
 }
 
 function modelRow(model) {
@@ -32,13 +39,23 @@ export function modelsPage(signal) {
   let models = [];
   const list = h("div", { class: "card model-list" }, note("Loading…"));
   const total = h("span", { class: "muted grow" });
-  const filter = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter models", oninput: render });
+  const filter = h("input", {
+    type: "search",
+    placeholder: "Filter",
+    "aria-label": "Filter models",
+    oninput: render,
+  });
 
   function render() {
     const focused = list.contains(document.activeElement) && document.activeElement.hash;
     const found = models.filter(({ name }) => name.toLowerCase().includes(filter.value.trim().toLowerCase()));
-    const nothing = models.length ? "No model has such a name." : "There are no models yet. Upload the first one.";
-    show(list, found.length ? table(["Name", "State", "Versions", "Batching"], found.map(modelRow)) : note(nothing));
+    const nothing = models.length
+      ? "No model has such a name."
+      : "There are no models yet. Upload the first one.";
+    show(
+      list,
+      found.length ? table(["Name", "State", "Versions", "Batching"], found.map(modelRow)) : note(nothing),
+    );
     show(total, count(found.length, "model"));
     [...list.querySelectorAll("a")].find((link) => link.hash === focused)?.focus();
   }
@@ -48,7 +65,8 @@ export function modelsPage(signal) {
     render();
   });
   return h(
-    "div", { class: "page" },
+    "div",
+    { class: "page" },
     h("div", { class: "row" }, h("h1", {}, "Models"), total, filter),
     errors,
     h("div", { class: "models-layout" }, list, uploadForm(refresh)),

@@ -11,19 +11,24 @@ function search(ops, query) {
   const words = query.toLowerCase().split(/\s+/).filter(Boolean);
   const has = (text) => words.every((word) => text.toLowerCase().includes(word));
   const rank = ({ name }) => (name.toLowerCase() === words.join("") ? 0 : has(name) ? 1 : 2);
-  return ops.filter((op) => has([op.name, op.domain, op.backends, op.doc].join(" "))).sort((a, b) => rank(a) - rank(b));
+  return ops
+    .filter((op) => has([op.name, op.domain, op.backends, op.doc].join(" ")))
+    .sort((a, b) => rank(a) - rank(b));
 }
 
 /** ONNX writes its docs in Markdown. Code is set apart, and the rest reads well as it is. */
 function docView(text) {
-  const inline = (prose) => prose.split(/`([^`\n]+)`/).map((part, at) => (at % 2 ? h("code", {}, part) : part));
+  const inline = (prose) =>
+    prose.split(/`([^`\n]+)`/).map((part, at) => (at % 2 ? h("code", {}, part) : part));
   const block = (part, at) => (at % 2 ? h("pre", {}, part) : h("p", {}, inline(part.trim())));
   return h("div", { class: "doc" }, (text ?? "").split(/\s*```\w*\n?/).map(block));
 }
 
 function fieldTable(title, fields, remark) {
   const row = (field) => [h("code", {}, field.name), field.type, remark(field), docView(field.doc)];
-  return fields.length > 0 && [h("h3", {}, title), table(["Name", "Type", "Use", "Meaning"], fields.map(row))];
+  return (
+    fields.length > 0 && [h("h3", {}, title), table(["Name", "Type", "Use", "Meaning"], fields.map(row))]
+  );
 }
 
 function portRemark({ optional, variadic }) {
@@ -38,7 +43,13 @@ function attributeRemark(attribute) {
 function opView(op) {
   const types = Object.entries(op.types).map(([name, allowed]) => [name, allowed.join(", ")]);
   return [
-    h("div", { class: "row" }, h("h2", {}, op.name), badge(op.domain), op.backends.map((name) => badge(name, "good"))),
+    h(
+      "div",
+      { class: "row" },
+      h("h2", {}, op.name),
+      badge(op.domain),
+      op.backends.map((name) => badge(name, "good")),
+    ),
     facts([
       ["Opsets", op.opsets && `${op.opsets.first} to ${op.opsets.last}; this is the form since ${op.since}`],
       ["Providers", op.providers?.join(", ")],
@@ -57,7 +68,11 @@ export async function opsPage(domain, name, signal) {
   const list = arrowKeys(h("nav", { class: "card op-list", "aria-label": "Ops" }), "a");
   const schema = h("section", { class: "card op-schema", "aria-label": "Schema", tabindex: 0 });
   const total = h("span", { class: "muted", role: "status" });
-  const query = h("input", { type: "search", placeholder: "Name, domain or description", "aria-label": "Search ops" });
+  const query = h("input", {
+    type: "search",
+    placeholder: "Name, domain or description",
+    "aria-label": "Search ops",
+  });
 
   function open(op) {
     markCurrent(list.querySelectorAll("a"), op && opLink(op));
@@ -70,7 +85,12 @@ export async function opsPage(domain, name, signal) {
       history.replaceState(null, "", opLink(op));
       open(op);
     };
-    return h("a", { href: opLink(op), tabindex: at ? -1 : 0, onclick }, op.name, h("span", { class: "muted" }, op.domain));
+    return h(
+      "a",
+      { href: opLink(op), tabindex: at ? -1 : 0, onclick },
+      op.name,
+      h("span", { class: "muted" }, op.domain),
+    );
   }
 
   function render(preferred) {
@@ -84,7 +104,8 @@ export async function opsPage(domain, name, signal) {
   render(ops.find((op) => op.domain === domain && op.name === name));
   requestAnimationFrame(() => list.querySelector("[aria-current]")?.scrollIntoView({ block: "center" }));
   return h(
-    "div", { class: "page fitted" },
+    "div",
+    { class: "page fitted" },
     h("div", { class: "row" }, h("h1", {}, "Ops"), total),
     h("div", { class: "ops-layout" }, h("div", { class: "stack" }, query, list), schema),
   );

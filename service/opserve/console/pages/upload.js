@@ -7,16 +7,26 @@ import { packFiles, upload, validate } from "../model/submission.js";
 import { batchingVerdict, modelLink, signatureTable } from "../model/summary.js";
 
 const NAME_PATTERN = String.raw`[A-Za-z0-9][A-Za-z0-9._\-]{0,127}`;
-const NAME_RULE = "Up to 128 letters, digits, dots, hyphens and underscores, starting with a letter or a digit";
+const NAME_RULE =
+  "Up to 128 letters, digits, dots, hyphens and underscores, starting with a letter or a digit";
 
 function dropZone(onFiles, onError) {
   const picker = h("input", { type: "file", multiple: true, class: "unseen" });
   const chosen = h("strong", {}, "Drop a model or a spec, or choose one");
-  const zone = h("label", { class: "drop" }, picker, chosen, note("An .onnx file with any external data, or a .json spec"));
+  const zone = h(
+    "label",
+    { class: "drop" },
+    picker,
+    chosen,
+    note("An .onnx file with any external data, or a .json spec"),
+  );
 
   function take(files) {
     if (!files.length) return;
-    show(chosen, files.map((file) => h("div", {}, `${file.name} (${bytes(file.size)})`)));
+    show(
+      chosen,
+      files.map((file) => h("div", {}, `${file.name} (${bytes(file.size)})`)),
+    );
     onFiles(files);
   }
 
@@ -41,7 +51,10 @@ function progressView(cancel) {
   function onProgress(sent, total) {
     if (sent < total) bar.value = sent / total;
     else bar.removeAttribute("value");
-    show(text, sent < total ? `Sent ${bytes(sent)} of ${bytes(total)}` : "The server is loading and trying it…");
+    show(
+      text,
+      sent < total ? `Sent ${bytes(sent)} of ${bytes(total)}` : "The server is loading and trying it…",
+    );
   }
   const button = h("button", { type: "button", onclick: cancel }, "Cancel");
   return { onProgress, element: h("div", {}, h("div", { class: "row" }, bar, button), text) };
@@ -57,7 +70,11 @@ function reportView(heading, report) {
 }
 
 function uploadedView({ created, model }) {
-  const link = h("a", { href: modelLink(model.name, model.version) }, `${model.name}, version ${model.version}`);
+  const link = h(
+    "a",
+    { href: modelLink(model.name, model.version) },
+    `${model.name}, version ${model.version}`,
+  );
   const role = model.version === model.default_version ? "the default" : "not the default";
   return reportView([created ? "Stored as " : "Already stored as ", link, `, which is ${role}.`], model);
 }
@@ -89,7 +106,8 @@ export function uploadForm(onUploaded) {
     try {
       show(outcome, await work(packFiles(files), { signal: cancellation.signal, onProgress }));
     } catch (error) {
-      if (cancellation.signal.aborted) show(outcome, note("Cancelled. An upload that had arrived whole may still be stored."));
+      if (cancellation.signal.aborted)
+        show(outcome, note("Cancelled. An upload that had arrived whole may still be stored."));
       else fail(error);
     }
     controls.disabled = false;
@@ -116,7 +134,8 @@ export function uploadForm(onUploaded) {
     h("label", { class: "field" }, "Name", name),
     h("label", { class: "row" }, activate, "Make it the default version"),
     h(
-      "div", { class: "row" },
+      "div",
+      { class: "row" },
       h("button", { type: "button", onclick: () => attempt(validateIt) }, "Validate"),
       h("button", { class: "primary" }, "Upload"),
     ),

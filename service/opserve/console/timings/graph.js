@@ -4,7 +4,8 @@ import { h, setVars, show, svg } from "../lib/dom.js";
 import { count, percent, tail } from "../lib/format.js";
 import { Viewport } from "./viewport.js";
 
-const KEYS_HELP = "Graph. Up and down follow the edges, left and right move along a row, plus and minus zoom.";
+const KEYS_HELP =
+  "Graph. Up and down follow the edges, left and right move along a row, plus and minus zoom.";
 const OP_LETTERS = 15;
 const NAME_LETTERS = 26;
 
@@ -13,10 +14,18 @@ function drawBox(node, [width, height]) {
   const title = node.op ?? node.kind;
   const share = svg("text", { class: "share", x: width - 7, y: 14 });
   const element = svg(
-    "g", { class: `box ${node.kind}${node.parent ? " nested" : ""}`, transform: `translate(${x - width / 2} ${y - height / 2})` },
+    "g",
+    {
+      class: `box ${node.kind}${node.parent ? " nested" : ""}`,
+      transform: `translate(${x - width / 2} ${y - height / 2})`,
+    },
     svg("title", {}, `${node.name} (${title})`),
     svg("rect", { width, height, rx: node.op ? 5 : 12 }),
-    svg("text", { class: "title", x: 7, y: 14 }, title.length > OP_LETTERS ? `${title.slice(0, OP_LETTERS - 1)}…` : title),
+    svg(
+      "text",
+      { class: "title", x: 7, y: 14 },
+      title.length > OP_LETTERS ? `${title.slice(0, OP_LETTERS - 1)}…` : title,
+    ),
     svg("text", { class: "name", x: 7, y: 27 }, tail(node.name, NAME_LETTERS)),
     share,
   );
@@ -56,11 +65,24 @@ export class GraphView {
       this.boxes[to].above.push(this.boxes[from]);
     }
     const edges = svg("path", { class: "edges", d: outline(drawing.edges) });
-    const picture = svg("svg", { "aria-hidden": "true" }, edges, this.#litEdges, this.boxes.map((box) => box.element));
+    const picture = svg(
+      "svg",
+      { "aria-hidden": "true" },
+      edges,
+      this.#litEdges,
+      this.boxes.map((box) => box.element),
+    );
     this.viewport = new Viewport(picture, drawing.size, (top, height) => this.#markView(top, height));
-    Object.assign(this.viewport.element, { role: "application", ariaLabel: KEYS_HELP, onkeydown: (e) => this.#onKey(e) });
+    Object.assign(this.viewport.element, {
+      role: "application",
+      ariaLabel: KEYS_HELP,
+      onkeydown: (e) => this.#onKey(e),
+    });
     this.#strip.onpointerdown = this.#strip.onpointermove = (event) => event.buttons && this.#jump(event);
-    this.element = [this.#toolbar(), h("div", { class: "canvas" }, this.viewport.element, show(this.#strip, this.#marks))];
+    this.element = [
+      this.#toolbar(),
+      h("div", { class: "canvas" }, this.viewport.element, show(this.#strip, this.#marks)),
+    ];
     this.#startWhenShown();
   }
 
@@ -87,19 +109,24 @@ export class GraphView {
     const isLit = (box) => box === chosen || (box.kind === "op" && names.has(box.name));
     for (const box of this.boxes) box.element.classList.toggle("selected", isLit(box));
     this.#cursor = chosen ?? this.boxes.findLast(isLit);
-    const touching = this.drawing.edges.filter(({ from, to }) => isLit(this.boxes[from]) || isLit(this.boxes[to]));
+    const touching = this.drawing.edges.filter(
+      ({ from, to }) => isLit(this.boxes[from]) || isLit(this.boxes[to]),
+    );
     this.#litEdges.setAttribute("d", outline(touching));
   }
 
   /** Scrolls to the selection. */
   reveal() {
-    if (this.#cursor && !this.viewport.shows(this.#cursor.element)) this.viewport.centreOn(this.#cursor.center);
+    if (this.#cursor && !this.viewport.shows(this.#cursor.element))
+      this.viewport.centreOn(this.#cursor.center);
   }
 
   #toolbar() {
-    const button = (text, label, onclick) => h("button", { onclick, title: label, "aria-label": label }, text);
+    const button = (text, label, onclick) =>
+      h("button", { onclick, title: label, "aria-label": label }, text);
     return h(
-      "div", { class: "row" },
+      "div",
+      { class: "row" },
       h("h2", {}, "Graph"),
       h("span", { class: "muted grow" }, count(this.boxes.filter(({ op }) => op).length, "node")),
       this.#legend,
@@ -148,8 +175,18 @@ export class GraphView {
 
   #neighbour({ above, below, center: [x, y] }, key) {
     const row = this.boxes.filter(({ center }) => center[1] === y);
-    if (key === "ArrowLeft") return nearest(row.filter(({ center }) => center[0] < x), 0, x);
-    if (key === "ArrowRight") return nearest(row.filter(({ center }) => center[0] > x), 0, x);
+    if (key === "ArrowLeft")
+      return nearest(
+        row.filter(({ center }) => center[0] < x),
+        0,
+        x,
+      );
+    if (key === "ArrowRight")
+      return nearest(
+        row.filter(({ center }) => center[0] > x),
+        0,
+        x,
+      );
     return nearest(key === "ArrowUp" ? above : below, 1, y);
   }
 }

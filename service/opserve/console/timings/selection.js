@@ -40,7 +40,8 @@ function rowView(row) {
 export function selectionView({ rows = [], box, op } = {}) {
   if (op) return [heading(op, count(rows.length, "node")), facts([["Time", timeOf(rows)]])];
   if (rows.length) return rows.map(rowView);
-  if (!box) return note("Choose a node in the graph or in the table to see its shapes, and what was fused into it.");
+  if (!box)
+    return note("Choose a node in the graph or in the table to see its shapes, and what was fused into it.");
   const why = "It has no timings: the runtime has optimised it away, or it was not part of any sampled run.";
   return [heading(box.name, box.op ?? box.kind), box.kind === "op" && note(why)];
 }

@@ -36,16 +36,30 @@ class TimingsTab {
     const isWanted = () => isLive.checked && !this.element.hidden;
     this.feed = live(`${this.path}/timings`, signal, (timings) => this.#update(timings), isWanted);
     const actions = h(
-      "div", { class: "row" },
+      "div",
+      { class: "row" },
       this.#headline,
       h("label", { class: "row" }, isLive, "Live"),
-      h("button", { onclick: () => this.#attempt(this.#saveTrace()), title: "Opens in Perfetto" }, "Save trace"),
+      h(
+        "button",
+        { onclick: () => this.#attempt(this.#saveTrace()), title: "Opens in Perfetto" },
+        "Save trace",
+      ),
       h("button", { onclick: () => this.#attempt(this.#reset()) }, "Reset"),
     );
     this.element = h(
-      "div", { class: "timings" },
+      "div",
+      { class: "timings" },
       h("div", { class: "stack" }, this.#drawing, this.#selection),
-      h("div", { class: "stack" }, actions, this.feed.errors, this.#failure, this.#stages, this.#table.element),
+      h(
+        "div",
+        { class: "stack" },
+        actions,
+        this.feed.errors,
+        this.#failure,
+        this.#stages,
+        this.#table.element,
+      ),
     );
     this.#draw();
   }

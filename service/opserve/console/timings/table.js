@@ -46,7 +46,8 @@ export class TimingsTable {
     };
     const choices = h("div", { class: "row grow" }, choice("nodes", "By node"), choice("ops", "By op type"));
     this.element = h(
-      "section", { class: "card timing-table", "aria-label": "Timings" },
+      "section",
+      { class: "card timing-table", "aria-label": "Timings" },
       h("div", { class: "row" }, choices, this.#range, this.#back, this.#forward, this.#filter),
       this.#scroller,
     );
@@ -80,7 +81,8 @@ export class TimingsTable {
       return h("th", { scope: "col", class: format ? `number ${key}` : key, "data-key": key }, button);
     };
     show(this.#head, COLUMNS[view].map(heading));
-    if (!COLUMNS[view].some(({ key }) => key === this.#order.key)) this.#order = { key: "share", descending: true };
+    if (!COLUMNS[view].some(({ key }) => key === this.#order.key))
+      this.#order = { key: "share", descending: true };
     this.#turnTo(0);
     this.highlight(this.selection);
   }
@@ -113,7 +115,10 @@ export class TimingsTable {
       const text = h("bdi", {}, row[key]);
       return h("td", { class: key, title: row[key] }, at ? text : h("button", { tabindex: -1 }, text));
     };
-    const attributes = { class: this.#selected.has(idOf(row)) && "selected", onclick: () => this.onSelect(row) };
+    const attributes = {
+      class: this.#selected.has(idOf(row)) && "selected",
+      onclick: () => this.onSelect(row),
+    };
     return h("tr", attributes, COLUMNS[this.#view].map(cell));
   }
 
@@ -127,7 +132,8 @@ export class TimingsTable {
     this.#lines.get(focusedId)?.querySelector("button").focus({ preventScroll: true });
 
     const direction = this.#order.descending ? "descending" : "ascending";
-    for (const cell of this.#head.cells) cell.ariaSort = cell.dataset.key === this.#order.key ? direction : null;
+    for (const cell of this.#head.cells)
+      cell.ariaSort = cell.dataset.key === this.#order.key ? direction : null;
   }
 
   /** The current page's rows. Also brings the buttons that turn it up to date. */

@@ -17,7 +17,11 @@ export class Viewport {
     this.height = height + 2 * MARGIN;
     this.onView = onView;
     picture.setAttribute("viewBox", `${-MARGIN} ${-MARGIN} ${this.width} ${this.height}`);
-    this.element = h("div", { class: "viewport", tabindex: 0, onscroll: () => this.#report() }, h("div", {}, picture));
+    this.element = h(
+      "div",
+      { class: "viewport", tabindex: 0, onscroll: () => this.#report() },
+      h("div", {}, picture),
+    );
     this.element.addEventListener("wheel", (event) => this.#onWheel(event), { passive: false });
     this.element.addEventListener("pointerdown", (event) => this.#drag(event));
     this.#setScale(SCALES.first);
@@ -51,7 +55,12 @@ export class Viewport {
   shows(element) {
     const inner = element.getBoundingClientRect();
     const outer = this.element.getBoundingClientRect();
-    return inner.top >= outer.top && inner.bottom <= outer.bottom && inner.left >= outer.left && inner.right <= outer.right;
+    return (
+      inner.top >= outer.top &&
+      inner.bottom <= outer.bottom &&
+      inner.left >= outer.left &&
+      inner.right <= outer.right
+    );
   }
 
   #setScale(scale) {
