@@ -1,5 +1,6 @@
 """HTTP itself, on the direct path and through ASGI."""
 
+import contextlib
 import json
 import re
 import threading
@@ -115,6 +116,18 @@ def test_a_client_that_reads_late_gets_every_reply(either, connection):
     connection.send(request_bytes("/models/repeat/infer", {"inputs": {"n": [1_000_000]}}) * 4)
     assert either.infer("negate", {"x": [1]}) == {"y": [-1]}
     assert [len(connection.reply().json()["outputs"]["y"]) for _ in range(4)] == [1_000_000] * 4
+
+
+def test_replies_that_nobody_reads_are_bounded(start_server):
+    server = start_server("--max-body-mb", 1)  # so 64 MiB may be under way
+    server.upload("repeat", REPEAT)
+    large = request_bytes("/models/repeat/infer", {"inputs": {"n": [10_000_000]}})
+    with contextlib.ExitStack() as stack:
+        unread = [stack.enter_context(Connection(server)).send(large) for _ in range(4)]
+        statuses = [connection.socket.recv(12)[-3:] for connection in unread]
+        assert set(statuses) == {b"200", b"503"}
+        assert server.infer("repeat", {"n": [1]}) == {"y": [0]}
+    wait_for(lambda: server.post("repeat", {"n": [100_000]}).status_code == 200)
 
 
 @pytest.mark.parametrize("way", ["--direct-inference", "--no-direct-inference"])

@@ -19,14 +19,14 @@ class Job:
 
     # Slots, here and in the subclasses, because a small model's requests spend their time on attributes.
     __slots__ = (
-        *("inputs", "outputs", "arrived", "deadline", "wants_profile", "done", "result", "run"),
+        *("inputs", "outputs", "began", "arrived", "deadline", "wants_profile", "done", "result", "run"),
         *("size", "key", "rows", "length", "queued", "crashes", "split", "whole"),
     )
     inputs: Values
     outputs: tuple[str, ...]
 
     def __init__(self) -> None:
-        self.arrived = 0.0
+        self.began = self.arrived = 0.0  # when its body was complete, and when it was decoded
         self.deadline = math.inf
         self.wants_profile = self.done = False
         self.result: Values | OpserveError | None = None

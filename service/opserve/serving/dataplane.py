@@ -64,7 +64,7 @@ class Call(Job):
 
     __slots__ = (
         *("plane", "target", "request_id", "version", "stages", "_codec", "_order", "_runner", "_task"),
-        *("_chunks", "_received", "_reserved", "_began", "_finished"),
+        *("_chunks", "_received", "_reserved", "_finished"),
     )
     stages: tuple[float, float, float, float]  # seconds, in the order of statistics.STAGES
     _codec: Codec
@@ -80,7 +80,6 @@ class Call(Job):
         self._task: asyncio.Task[None] | None = None
         self._chunks: list[bytes] = []
         self._received = self._reserved = 0
-        self._began = 0.0
         self._finished = False
 
     def succeeded(self, body: bytes, json_length: int | None, encoding: str | None) -> None:
@@ -95,12 +94,12 @@ class Call(Job):
         self._chunks.append(chunk)
         self._received += len(chunk)
         if self._received > _SMALL_BYTES:
-            self._reserve()
+            self._reserve_body()
 
     def start(self) -> None:
         if self._finished:
             return
-        self._began = monotonic()
+        self.began = monotonic()
         target, body = self.target, b"".join(self._chunks)
         self._chunks.clear()
         version = self.plane.registry.running(target.name, target.number)
@@ -135,6 +134,7 @@ class Call(Job):
             elif self.target.reply_encoding or (
                 run.output_bytes > _SHORT_TEXT_BYTES and size_in_bytes(outputs.values()) > _SHORT_TEXT_BYTES
             ):
+                self._reserve_reply(size_in_bytes(outputs.values()))
                 self._task = asyncio.create_task(self._answer_slowly(outputs))
             else:
                 self._answer(self._encode(outputs))
@@ -147,17 +147,24 @@ class Call(Job):
         has_strings = any(port.datatype == "BYTES" for port in version.codecs["oip"].inputs.values())
         return json_length is None or json_length > _SHORT_TEXT_BYTES or has_strings
 
-    def _reserve(self) -> None:
-        plane, more = self.plane, self._received - self._reserved
-        if self._received > plane.max_body:
-            return self._fail(plane.too_large())
-        if more > plane.free_bytes:
-            return self._fail(
-                Unavailable("Too many large requests are under way; try again shortly.", code="overloaded")
-            )
-        plane.free_bytes -= more
-        self._reserved += more
-        return None
+    def _reserve_body(self) -> None:
+        more = self._received - self._reserved
+        if self._received > self.plane.max_body:
+            self._fail(self.plane.too_large())
+        elif more > self.plane.free_bytes:
+            self._fail(_overloaded())
+        else:
+            self._reserve(more)
+
+    def _reserve_reply(self, size: int) -> None:
+        """One reply may overdraw the budget, so that any single one can pass."""
+        if size > _SHORT_TEXT_BYTES and self.plane.free_bytes <= 0:
+            raise _overloaded()
+        self._reserve(size)
+
+    def _reserve(self, size: int) -> None:
+        self.plane.free_bytes -= size
+        self._reserved += size
 
     def _release(self) -> None:
         self.plane.free_bytes += self._reserved
@@ -172,7 +179,7 @@ class Call(Job):
         assert version.runner
         self.inputs, self.outputs, self._order = inputs, order.outputs, order
         self.wants_profile = self.target.timings
-        self.deadline = self._began + self._time_allowed(version.settings.timeout_ms, order.timeout)
+        self.deadline = self.began + self._time_allowed(version.settings.timeout_ms, order.timeout)
         self.arrived = monotonic()
         self._runner = version.runner
         if self._reserved:
@@ -207,7 +214,9 @@ class Call(Job):
 
     async def _answer_slowly(self, outputs: Values) -> None:
         try:
-            self._answer(await self._convert(self._encode, outputs))
+            encoded = await self._convert(self._encode, outputs)
+            self._release()  # the connection answers for it from here
+            self._answer(encoded)
         except Exception as error:
             self._fail(error)
 
@@ -242,7 +251,7 @@ class Call(Job):
         assert run
         assert self.version
         self._finished = True
-        decode, queue = arrived - self._began, run.started - arrived
+        decode, queue = arrived - self.began, run.started - arrived
         self.stages = decode, queue, run.ended - run.started, now - encode_began
         self.version.statistics.succeeded(self.stages, self.rows, now)
         self.succeeded(body, json_length, encoding)
@@ -261,7 +270,7 @@ class Call(Job):
         self._finished, self._chunks = True, []
         self._release()
         now = monotonic()
-        began = self._began or now
+        began = self.began or now
         arrived = self.arrived or now
         started = self.run.started if self.run else now
         self.stages = (arrived - began, started - arrived, now - started, 0.0)
@@ -269,3 +278,9 @@ class Call(Job):
             version.statistics.failed(outcome, now - began)
         else:
             self.plane.unknown_model_failures += 1
+
+
+def _overloaded() -> Unavailable:
+    return Unavailable(
+        "Too many large requests or replies are under way; try again shortly.", code="overloaded"
+    )
