@@ -49,6 +49,13 @@ class Server:
         command = [*prefix, OPSERVE, "serve", "--port", "0", *map(str, flags)]
         with self.log_file.open("wb") as log:
             self.process = subprocess.Popen(command, env=environment, cwd=folder, stdout=log, stderr=log)
+        try:
+            self._connect(wait)
+        except BaseException:
+            self.process.kill()
+            raise
+
+    def _connect(self, wait):
         self.port = int(wait_for(self._announced_port))
         self.address = f"127.0.0.1:{self.port}"
         self.url = f"http://{self.address}"
