@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import fcntl
+import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -56,6 +58,9 @@ class _TrialEnded(InvalidModel):
 class Workshop:
     def __init__(self, settings: ServerSettings, forks: Forks) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="opserve-"))
+        self._claim = os.open(self.scratch, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # systemd-tmpfiles clears old files, except in a locked folder
+            fcntl.flock(self._claim, fcntl.LOCK_SH)
         self._settings = settings
         self._forks = forks
         self._memory = usable_memory()
@@ -67,6 +72,7 @@ class Workshop:
 
     def close(self) -> None:
         self._forks.close()
+        os.close(self._claim)
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def new_folder(self) -> Path:

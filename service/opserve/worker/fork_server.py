@@ -10,6 +10,7 @@ import gc
 import logging
 import os
 import pickle
+import resource
 import selectors
 import shutil
 import signal
@@ -30,6 +31,8 @@ log = logging.getLogger("opserve.worker")
 
 def main(descriptor: int) -> None:
     server = socket.socket(fileno=descriptor)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # it holds a leash for every worker
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     warm_up()
     if not (greeting := server.recv(1 << 20)):
         return
