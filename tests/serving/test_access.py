@@ -80,7 +80,9 @@ def test_a_token_does_not_carry_over_to_the_next_request_on_a_connection(guarded
 )
 def test_a_page_of_another_site_gets_nothing(server, headers):
     for method, path, _ in routes(server):
-        assert "--allowed-hosts" in refusal(server.http.request(method, path, headers=headers), 403)
+        reply = server.http.request(method, path, headers=headers)
+        assert reply.status_code == 403
+        assert method == "HEAD" or "--allowed-hosts" in refusal(reply, 403)
 
 
 def test_the_servers_own_pages_and_links_to_it_pass(server):

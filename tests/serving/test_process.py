@@ -42,6 +42,7 @@ def test_one_broken_model_is_reported_and_the_others_serve(start_server, tmp_pat
     assert server.infer("deep", {"x": [[1, 2]]}) == {"y": [[2, 4]]}
     assert server.post("broken", {"x": [[1, 2]]}).status_code == 503
     assert server.http.get("/v2/models/broken/ready").status_code == 503
+    assert server.http.head("/v2/health/ready").status_code == 200
 
 
 @pytest.mark.parametrize("way", ["--direct-inference", "--no-direct-inference"])

@@ -43,11 +43,13 @@ async def alive() -> Response:
     return JsonResponse({"status": "alive"})
 
 
+@public.head("/v2/health/live", include_in_schema=False)
 @public.get("/v2/health/live")
 async def server_live() -> Response:
     return JsonResponse({"live": True})
 
 
+@public.head("/v2/health/ready", include_in_schema=False)
 @public.get("/v2/health/ready")
 async def server_ready(server: Server) -> Response:
     """Ready once the models found at the start have loaded or failed, and until it is told to stop."""
