@@ -23,7 +23,7 @@ SCRIPT = """wrk.method = "POST"; wrk.body = '{"inputs": {"x": [[1, 2]]}}'"""
 
 
 def rate(url, connections, script):
-    load = ["wrk", "-t1", f"-c{connections}", "-d3s", "-s", script, f"{url}/models/m/infer"]
+    load = ["wrk", "-t1", f"-c{connections}", "-d3s", "--timeout=60s", "-s", script, f"{url}/models/m/infer"]
     report = subprocess.run(load, capture_output=True, text=True, check=True).stdout
     if "Non-2xx" in report or "Socket errors" in report:
         sys.exit(f"Some requests failed:\n{report}")

@@ -4,7 +4,7 @@ FROM opserve AS build
 USER root
 RUN apt-get update && apt-get install -y --no-install-recommends g++
 COPY *.cpp /source/
-RUN g++ -std=c++20 -O3 -shared -fPIC -fvisibility=hidden \
+RUN g++ -std=c++20 -O3 -fopenmp-simd -shared -fPIC \
     -I "$(echo /opt/opserve/lib/*/site-packages/opserve_ops/include)" /source/*.cpp -o /libmy_ops.so
 
 FROM opserve

@@ -8,7 +8,7 @@ from deploy.namespaces import Namespaces
 from support.servers import ROOT
 
 # .ci/deploy-tools installs there.
-os.environ["PATH"] += f"{os.pathsep}{ROOT}/build/deploy/tools/bin"
+os.environ["PATH"] = f"{ROOT}/build/deploy/tools/bin{os.pathsep}{os.environ['PATH']}"
 
 
 @pytest.hookimpl(tryfirst=True)

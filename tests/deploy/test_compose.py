@@ -8,8 +8,10 @@ import httpx
 import pytest
 
 from deploy.containers import Builder
+from deploy.manual import example
 from deploy.remote import TOKEN, Remote
 from support.servers import require_program, wait_for
+from support.stores import write_tree
 from support.versions import ask, times, traffic
 
 REPLICAS = "-f", "compose.yaml", "-f", "compose.replicas.yaml"
@@ -57,24 +59,25 @@ def compose(image, podman):
 
 
 @pytest.mark.slow
-def test_one_server_has_the_examples_a_lasting_token_and_lasting_uploads(compose, podman):
+def test_one_server_has_the_examples_a_lasting_token_and_lasting_uploads(compose, podman, tmp_path):
     compose(*UP)
     anyone = Remote(8000, read_log=lambda: compose("logs"))
     states = {model["name"]: model["state"] for model in anyone.http.get("/models").json()["models"]}
     assert set(states.values()) == {"ready"}, states
-    assert anyone.infer("add_vectors", {"a": [[1, 2, 3]], "b": [[10, 20, 30]]}) == {"c": [[11, 22, 33]]}
     assert anyone.http.put("/models/m", content=b"").status_code == 401
     assert anyone.http.get("/models", headers={"host": "other.example"}).json()["code"] == "unknown_host"
     assert podman.is_healthy("test-opserve-1")
 
     token = compose("exec", "opserve", "admin-token")
     assert token not in compose("logs")
-    Remote(8000, token).upload("m", times(10))
+    after_up = example("docker compose up").partition("\n")[2].replace("docker compose", "docker-compose")
+    model = write_tree(tmp_path, {"model.onnx": times(10)}) / "model.onnx"
+    assert '"c":[[5.0,7.0,9.0]]' in podman.run("sh", "-ec", after_up.replace("model.onnx", str(model)))
     compose("down")
     compose(*UP)
     again = Remote(8000, token)
-    assert ask(again, "m") == (1, 10)
-    assert again.upload("m", times(20))["version"] == 2
+    assert ask(again, "demo") == (1, 10)
+    assert again.upload("demo", times(20))["version"] == 2
 
 
 def scraped_successes():
@@ -112,6 +115,9 @@ def test_replicas_behind_the_proxy(stand_ins, compose, podman):
     assert [ask(replica, "m") for replica in replicas] == [(1, 10)] * 3
     assert len({replica.replica("m") for replica in replicas}) == 3
     wait_for(lambda: scraped_successes() == {f"{address}:8000": 1 for address in addresses})
+
+    rows = [[1, 2]] * 500_000  # more than the proxy's buffer
+    assert proxy.infer("m", {"x": rows}) == {"y": [[10, 20]] * len(rows)}
 
     # Requests then wait inside the replicas, so that the kill is sure to catch some.
     proxy.http.patch("/models/m/settings", json={"max_delay_ms": 50}).raise_for_status()

@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 from deploy.containers import BASE_IMAGE, Builder, Podman
-from deploy.remote import TOKEN
+from deploy.manual import example
+from deploy.remote import TOKEN, Remote
 from support.models import parse
 from support.servers import ROOT, wait_for
 
@@ -52,6 +53,15 @@ def test_it_serves_with_a_read_only_root_and_no_privileges(image, podman):
         pixels.tolist()
     ]
     podman("exec", "server", "python", "-c", "import tokenizers")
+
+
+def test_the_manuals_run_command(image, podman, tmp_path):
+    command, log = example("docker build -t").partition("\ndocker")[2], tmp_path / "run.log"
+    podman.env["OPSERVE_ADMIN_TOKEN"] = TOKEN
+    podman.start("sh", "-ec", f"podman {command}", log=log)
+    server = Remote(8000, TOKEN, log.read_text)
+    assert server.upload("m", one_op("Neg", "FP32", ["N"]))["version"] == 1
+    assert server.describe("svm")["state"] == "ready"
 
 
 def test_without_a_token_or_a_volume_it_serves_and_refuses_changes(image, podman):

@@ -1,11 +1,11 @@
 """The manifests against a real API server, and the server under their arguments. No pod runs."""
 
 import json
-import re
 
 import pytest
 import yaml
 
+from deploy.manual import example
 from deploy.namespaces import Namespaces
 from deploy.remote import TOKEN, Remote
 from support.minio import Minio
@@ -50,10 +50,24 @@ class Cluster(Namespaces):
             "service-cluster-ip-range": "10.96.0.0/24",
         }
         self.start(require_program("kube-apiserver"), *(f"--{k}={v}" for k, v in flags.items()), log=log)
+        self._write_kubeconfig()
         wait_for(self._is_ready, 120)
         modes = (f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn"))
         self.kubectl("label", "namespace", "default", *modes)
         self.kubectl("create", "serviceaccount", "default")
+
+    def _write_kubeconfig(self):
+        server = {
+            "server": "https://127.0.0.1:6443",
+            "certificate-authority": "/run/certificates/apiserver.crt",
+        }
+        config = {
+            "clusters": [{"name": "test", "cluster": server}],
+            "users": [{"name": "test", "user": {"token": TOKEN}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "current-context": "test",
+        }
+        write_tree(self.folder, {".kube/config": json.dumps(config)})
 
     def _is_ready(self):
         try:
@@ -62,9 +76,7 @@ class Cluster(Namespaces):
             return False
 
     def kubectl(self, *arguments, **options):
-        trust = "--certificate-authority=/run/certificates/apiserver.crt"
-        server = "--server=https://127.0.0.1:6443", f"--token={TOKEN}", trust, "--warnings-as-errors"
-        return self.run(require_program("kubectl"), *server, *arguments, **options)
+        return self.run(require_program("kubectl"), "--warnings-as-errors", *arguments, **options)
 
     def admit(self, *arguments, **options):
         """What the API server would store."""
@@ -97,16 +109,15 @@ class TestAgainstTheApiServer:
         assert target == manifest("kubernetes/deployment.yaml")["metadata"]["name"]
         assert template["spec"]["enableServiceLinks"] is False
 
-    def test_the_manuals_overlay_is_admitted(self, cluster, tmp_path):
-        (overlay,) = re.findall(
-            r"```yaml\n(# my-cluster.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S
-        )
-        write_tree(tmp_path, {"my-cluster/kustomization.yaml": overlay})
+    def test_the_manuals_commands_apply_its_overlay(self, cluster, tmp_path):
+        write_tree(tmp_path, {"my-cluster/kustomization.yaml": example("# my-cluster")})
         (tmp_path / "docker").symlink_to(ROOT / "docker")
-        parts = {item["kind"]: item["spec"] for item in cluster.admit("-k", tmp_path / "my-cluster")["items"]}
-        assert parts["Deployment"]["template"]["spec"]["containers"][0]["image"].startswith(
-            "registry.example"
-        )
+        cluster.run("sh", "-ec", f'cd "$0"; {example("kubectl")}', tmp_path)
+        deployment = json.loads(cluster.kubectl("get", "deployment/opserve", "--output=json"))
+        (container,) = deployment["spec"]["template"]["spec"]["containers"]
+        assert container["image"] == "registry.example.com/opserve:0.1.0"
+        store = container["env"][0]["valueFrom"]["secretKeyRef"]
+        assert cluster.kubectl("get", "secret", store["name"], f"--output=jsonpath={{.data.{store['key']}}}")
 
     @pytest.mark.parametrize("pod", [POD, KSERVE_POD], ids=["base", "kserve"])
     def test_the_pods_meet_the_restricted_standard(self, cluster, pod):
