@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
+import numpy as np
+
 from opserve_ops.datatypes import DATATYPES
 
 if TYPE_CHECKING:
@@ -155,9 +157,12 @@ def check_names(given: Iterable[Any], known: Sequence[str], complaint: str) -> N
 
 
 def parse_datatype(name: Any) -> str:
-    """FP32 for "FP32", "fp32" or "float32"."""
+    """FP32 for "FP32", "fp32", "float32", "float" or np.float32, as in specs and the builder."""
+    if isinstance(name, type | np.dtype):
+        name = np.dtype(name).name
     spellings = {datatype.numpy.name.upper(): datatype.name for datatype in DATATYPES.values()}
-    spelled = {**spellings, "STRING": "BYTES"}.get(str(name).upper(), str(name).upper())
+    spellings |= {"HALF": "FP16", "FLOAT": "FP32", "DOUBLE": "FP64", "STR": "BYTES", "STRING": "BYTES"}
+    spelled = spellings.get(str(name).upper(), str(name).upper())
     check_names([spelled], list(DATATYPES), "there is no datatype")
     return spelled
 

@@ -10,6 +10,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from opserve_ops.datatypes import DATATYPES
 from opserve_ops.declarations import Dimension, OpError, Parameter, Shape, check_names, parse_datatype
 
@@ -68,11 +70,11 @@ def _parse(layout: Any, name: str, inputs: Sequence[Parameter]) -> Parameter:
 
 
 def parse_shape(sizes: Any, what: str) -> Shape:
-    if not isinstance(sizes, list | tuple) or not all(
-        size is None or isinstance(size, str) or (type(size) is int and -1 <= size < 2**63) for size in sizes
-    ):
-        raise OpError(f'{what} must be a list of sizes and names, such as ["N", 4]')
-    return tuple(None if size == -1 else size for size in sizes)
+    if isinstance(sizes, list | tuple):
+        plain = [int(size) if isinstance(size, np.integer) else size for size in sizes]
+        if all(isinstance(size, str | None) or (type(size) is int and -1 <= size < 2**63) for size in plain):
+            return tuple(None if size == -1 else size for size in plain)
+    raise OpError(f'{what} must be a list of sizes and names, such as ["N", 4]')
 
 
 def bind_sizes(

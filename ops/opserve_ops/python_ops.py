@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ class PythonOp(Declaration):
             raise OpError(describe_failure(error)) from error
         if given is None:
             return declared
-        if len(given) != len(self.outputs):
+        if not isinstance(given, list | tuple) or len(given) != len(self.outputs):
             raise OpError(f"the setup of {self.name} must return a list with one shape for each output")
         return [layouts.parse_shape(shape, f"each shape from the setup of {self.name}") for shape in given]
 
@@ -137,7 +138,7 @@ def _parse_attributes(implementation: Any) -> tuple[Attribute, ...]:
         if p.kind is not p.KEYWORD_ONLY:
             continue
         default = None if p.default is p.empty else p.default
-        kind, doc = _read_annotation(p.annotation)
+        kind, doc = _read_annotation(p.annotation, implementation.__module__)
         if kind is None and default is None:
             raise OpError(
                 f"give '{p.name}' a default, or annotate it as int, float, str or a list of numbers"
@@ -151,10 +152,13 @@ def _parse_attributes(implementation: Any) -> tuple[Attribute, ...]:
     return tuple(attributes)
 
 
-def _read_annotation(annotation: Any) -> tuple[str | None, str]:
+def _read_annotation(annotation: Any, module: str) -> tuple[str | None, str]:
     """An attribute's kind and doc, from `float` or `Annotated[float, "The scale."]`."""
     if isinstance(annotation, str):  # from __future__ import annotations
-        annotation = {t.__name__ if isinstance(t, type) else str(t): t for t in _KINDS}.get(annotation)
+        try:
+            annotation = eval(annotation, vars(sys.modules[module]))
+        except NameError:  # imported only for type checkers
+            return None, ""
     if typing.get_origin(annotation) is typing.Annotated:
         return _KINDS.get(annotation.__origin__), str(annotation.__metadata__[0])
     return _KINDS.get(annotation), ""

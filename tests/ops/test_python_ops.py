@@ -1,9 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
 
+import numpy as np
 import pytest
 
 from opserve_ops import op
-from opserve_ops.declarations import OpError
+from opserve_ops.declarations import Attribute, OpError
+from opserve_ops.python_ops import declared_ops
 from support.models import parse
 from support.op_specs import failure, one_node, refusal
 
@@ -151,3 +154,27 @@ def test_a_misspelt_attribute_in_an_onnx_file_is_refused(ops_server):
 def test_a_wrong_declaration_raises_at_the_decorator(inputs, outputs, function, words):
     with pytest.raises(OpError, match=f"Wrong is wrongly declared: .*{words}"):
         op(inputs=inputs, outputs=outputs, name="Wrong")(function)
+
+
+def declared(function, **fields):
+    op(**{"inputs": ["FP32"], "outputs": ["FP32"], "name": "Declared", **fields})(function)
+    return declared_ops.pop()
+
+
+@pytest.mark.parametrize("spelling", ["float", "float32", np.float32, np.dtype("float32")])
+def test_datatypes_are_spelt_as_in_specs(spelling):
+    assert declared(lambda x: x, inputs=[spelling]).inputs[0].datatypes == ("FP32",)
+
+
+def test_a_postponed_annotation_gives_the_type_and_doc():
+    def scaled(x, *, scale: "Annotated[float, 'The factor.']" = 1):
+        return x * scale
+
+    assert declared(scaled).attributes == (Attribute("scale", "FLOAT", 1.0, "The factor."),)
+
+
+def test_what_a_setup_returns():
+    flatten = declared(lambda x: x.ravel(), setup=lambda x: [[np.prod(x)]])
+    assert flatten.setup([(2, 3)], {}) == [(6,)]
+    with pytest.raises(OpError, match="one shape for each output"):
+        declared(lambda x: x, setup=lambda x: len(x) == 2).setup([(2, 3)], {})
