@@ -125,9 +125,9 @@ class Client:
         except InvalidModel as error:
             return {"valid": False, "problems": error.to_json()["problems"]}
 
-    def build(self, spec: Mapping[str, Any] | str | os.PathLike[str], *, portable: bool = False) -> bytes:
-        """The .onnx file of a spec, which may inline the server's models."""
-        with model_body(spec) as body:
+    def build(self, spec: Any, *, portable: bool = False) -> bytes:
+        """The .onnx file of a Graph, or of a spec (a dict or a path), which may inline served models."""
+        with model_body(spec.to_spec() if hasattr(spec, "to_spec") else spec) as body:
             query = {"portable": portable}
             return self._request(
                 "POST", "/build", params=query, content=body.chunks, headers=body.headers

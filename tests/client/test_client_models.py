@@ -78,6 +78,8 @@ def test_validate_and_build(client):
     assert [problem["path"] for problem in client.validate(faulty)["problems"]] == ["/nodes/0/op"]
     built = onnx.load_from_string(client.build(ROOT / "models/add_vectors.json", portable=True))
     assert [step.op_type for step in built.graph.node] == ["Add"]
+    g = Graph.from_spec((ROOT / "models/add_vectors.json").read_text())
+    assert onnx.load_from_string(client.build(g, portable=True)).graph.node == built.graph.node
 
 
 def test_errors_carry_the_problems(client):
