@@ -263,3 +263,39 @@ def test_specs_and_models_of_random_graphs_agree(steps):
         assert copy.to_spec() == document
         (actual,) = ReferenceEvaluator(copy.to_onnx()).run(None, {"x": X})
         assert_allclose(actual, arrays[-1], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        (lambda x: x.ReduceMean(1) + 1, X.mean(1, keepdims=True) + 1),
+        (lambda x: x.Reshape(-1), X.ravel()),
+        (lambda x: x.TopK(1)[0], X.max(1, keepdims=True)),
+        (lambda x: x.Slice(0, 1, 1), X[:, :1]),
+    ],
+)
+def test_one_number_will_do_where_an_op_needs_a_list(step, expected):
+    assert_array_equal(evaluate(step(start()[1])), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda g, x: g.Where(x == 1, x, 0), r"write x.Equal\(y\)"),
+        (lambda g, x: g.Concat([x, x], axis=0), "pass them one by one"),
+        (lambda g, x: x.ReduceSum(axes=[1]), r"among the inputs, which are \(data, axes\)"),
+        (lambda g, x: g.output(x, "y"), "name comes first"),
+        (lambda g, x: g.input("z", "FP32", "batch"), "not a shape"),
+        (lambda g, x: g.input("z", "FP32", 3), "not a shape"),
+        (lambda g, x: x.apply("OnlyOnTheServer"), "opserve_ops.load"),
+    ],
+)
+def test_habits_from_other_libraries_get_their_remedy(mistake, words):
+    with pytest.raises(InvalidModel, match=words):
+        mistake(*start())
+
+
+@pytest.mark.parametrize(("read", "path"), [(Graph.from_spec, "m.json"), (Graph.from_onnx, "m.onnx")])
+def test_a_path_is_not_taken_for_a_model(read, path):
+    with pytest.raises(TypeError, match="takes a"):
+        read(path)

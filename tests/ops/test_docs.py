@@ -27,9 +27,9 @@ VALUES = np.random.default_rng(0).integers(-1, 6, (5, 40))
 COUNTS = [np.bincount(row[row >= 0], minlength=4)[:4] for row in VALUES]
 BUILDER = """
 import sys
+import opserve_ops
 from opserve import Graph
-from opserve_ops.registry import load_sources
-load_sources(sys.argv[1:])
+opserve_ops.load(sys.argv[1])
 print(Graph().input("x", "INT64", ["N", 9]).Bincount(bins=4).shape)
 """
 

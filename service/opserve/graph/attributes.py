@@ -52,7 +52,7 @@ def _kind_of(operator: Operator, name: str, value: Any, strict: bool) -> tuple[A
     # The runtime's own schemas may allow attributes that they do not list.
     if (strict or operator.schema or operator.declaration) and known is not None and name not in known:
         raise Fault(
-            "unknown_attribute", f"{operator.label} has no attribute {show(name)}: {suggest(name, known)}"
+            "unknown_attribute", f"{operator.label} has no attribute {show(name)}: {_hint(operator, name)}"
         )
     if isinstance(value, Mapping) and value.keys() == {"type", "value"}:
         stated, value = str(value["type"]), value["value"]
@@ -63,6 +63,14 @@ def _kind_of(operator: Operator, name: str, value: Any, strict: bool) -> tuple[A
         if name not in (known or {}):
             return _KIND_CODES[stated], value
     return (known[name].kind if known and name in known else _guess_kind(value)), value
+
+
+def _hint(operator: Operator, name: str) -> str:
+    """Later opsets turned many attributes into inputs, such as the axes of ReduceSum."""
+    inputs = [parameter.name for parameter in operator.inputs]
+    if name.lower() in map(str.lower, inputs):
+        return f"give it among the inputs, which are ({', '.join(inputs)})."
+    return suggest(name, operator.attributes or ())
 
 
 def _guess_kind(value: Any) -> int:

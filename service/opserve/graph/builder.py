@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -10,7 +11,7 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, TensorProto, numpy_helper
 
 from opserve.graph.attributes import read_attributes
-from opserve.graph.catalogue import RUNTIME_DOMAINS
+from opserve.graph.catalogue import NO_SUCH_OP, RUNTIME_DOMAINS
 from opserve.graph.constants import Literal
 from opserve.graph.core import Draft, Scope, declared_type
 from opserve.graph.export import describe_model
@@ -54,6 +55,8 @@ class Graph:
     @classmethod
     def from_spec(cls, spec: Mapping[str, Any] | str | bytes) -> Self:
         """Continues a spec, given as a dict or as JSON. `g["name"]` gives its values."""
+        if isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.endswith(".json")):
+            raise TypeError("from_spec takes a dict or JSON, not a path: give the file's contents.")
         text = spec if isinstance(spec, str | bytes) else json.dumps(spec)
         report = Report(keys=())
         document = parse_spec(text.encode() if isinstance(text, str) else text, report)
@@ -62,6 +65,8 @@ class Graph:
     @classmethod
     def from_onnx(cls, model: ModelProto) -> Self:
         """Continues a model, such as one from `onnx.load`. `g["name"]` gives its values."""
+        if not isinstance(model, ModelProto):
+            raise TypeError(f"from_onnx takes a ModelProto, not {type(model).__name__}: use onnx.load.")
         with _checked() as report:
             reader = read_spec({**describe_model(model), "strict": False}, None, report)
         return cls._continuing(reader)
@@ -125,6 +130,8 @@ class Graph:
     ) -> Ref:
         """Makes `ref` the output `name`. Give `datatype` and `shape` where they cannot be inferred."""
         with _checked() as report:
+            if isinstance(name, Ref):
+                raise Fault("bad_field", "The name comes first: call output(name, ref).")
             if self._innermost([ref]) is not self:
                 raise Fault("wrong_graph", f"{ref!r} is inside a subgraph: make it an output of that one.")
             value, declared = self._operand(ref), None
@@ -165,6 +172,10 @@ class Graph:
         the server knows is taken on trust.
         """
         with _checked(name, op) as report:
+            if op == "Where" and inputs and isinstance(inputs[0], bool):
+                raise Fault(
+                    "bad_constant", f"The condition is Python's {inputs[0]}: write x.Equal(y), not x == y."
+                )
             graph = self._innermost([*inputs, *attributes.values()])
             known = domain in (*RUNTIME_DOMAINS, OPSERVE_DOMAIN)
             operator = self._draft.catalogue.find(op, domain, strict=known)
@@ -249,7 +260,7 @@ class Graph:
 
     def _op_name(self, name: str) -> str:
         if name not in self._op_names():
-            hint = suggest(name, self._op_names(), "see `opserve ops` for those there are.")
+            hint = suggest(name, self._op_names(), NO_SUCH_OP)
             raise AttributeError(f"There is no op {show(name)}: {hint}")
         return name
 
@@ -268,6 +279,10 @@ def _as_constant(value: Any, datatype: Any, downcast: bool) -> TensorProto | Lit
         if datatype is None and value.dtype.kind not in "OSU" and value.dtype != np.float64:
             return numpy_helper.from_array(value.astype(value.dtype.newbyteorder("="), copy=False))
         value = value.copy()  # it is converted when it is used, which may be after the caller has changed it
+    if isinstance(value, list | tuple) and any(isinstance(item, Ref) for item in value):
+        raise Fault(
+            "bad_constant", "A list cannot hold references: pass them one by one, as in Concat(a, b)."
+        )
     literal = Literal(value)
     if datatype is None and not downcast and literal.natural == TensorProto.FLOAT:
         datatype = "FP64"

@@ -22,10 +22,12 @@ from opserve.graph.spec_schema import DEFAULT_OPSETS
 from opserve_ops import registry
 from opserve_ops.declarations import OPSERVE_DOMAIN, USER_DOMAIN, OpError
 from opserve_ops.kernels import KERNEL_DOMAIN, declare_kernel
+from opserve_ops.python_ops import declared_ops
 
 STANDARD_DOMAINS = ("", ML_DOMAIN)
 RUNTIME_DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")  # the runtime's other domains are internal
 SEARCH_ORDER = (KERNEL_DOMAIN, *STANDARD_DOMAINS, USER_DOMAIN, OPSERVE_DOMAIN, "com.microsoft")
+NO_SUCH_OP = "see `opserve ops` or GET /ops, and load your own with --ops, or opserve_ops.load for a Graph."
 
 
 @functools.cache
@@ -104,7 +106,8 @@ class Catalogue:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self.opsets = {**DEFAULT_OPSETS, **opsets}
         self.kernels: dict[str, Any] = {}
-        self._declared = registry.declarations()
+        # A builder program's Python ops need no loading. A server has loaded all of its own.
+        self._declared = {(op.domain, op.name): op for op in declared_ops} | registry.declarations()
         self._found: dict[tuple[str, str], Operator | None] = {}
 
     def add_kernel(self, name: str, fields: Any) -> None:
@@ -160,9 +163,7 @@ class Catalogue:
             return Fault(
                 "unknown_op", f"The domain {asked} has no {name}: did you mean the domain {homes[0]!r}?"
             )
-        hint = suggest(
-            name, [other for _, other in known], "see `opserve ops` or GET /ops for those there are."
-        )
+        hint = suggest(name, [other for _, other in known], NO_SUCH_OP)
         return Fault("unknown_op", f"There is no op {show(name)}: {hint}")
 
     def names(self) -> set[str]:

@@ -12,7 +12,7 @@ from opserve.errors import TooLarge
 from opserve.graph import inference
 from opserve.graph.catalogue import Catalogue
 from opserve.graph.constants import Literal
-from opserve.graph.literal_types import literal_datatypes
+from opserve.graph.literal_types import literal_datatypes, takes_list
 from opserve.graph.operators import Operator
 from opserve.graph.report import Fault, Report
 from opserve.graph.spec_format import check_limits
@@ -194,8 +194,14 @@ class Scope:
             if literal := inputs[position]:
                 settled[position] = Value(literal.name)  # of no known type, if it does not fit
                 with report.at("inputs", position).catching():
-                    settled[position] = self.draft.settle(literal, datatype)
+                    value = self._as_list(literal) if takes_list(operator, position) else literal
+                    settled[position] = self.draft.settle(value, datatype)
         return settled
+
+    def _as_list(self, value: Value) -> Value:
+        if value.literal is None or value.literal.array.ndim:
+            return value
+        return self.draft.add_constant(self.draft.names.take(value.name), Literal(value.literal.array[None]))
 
     def _append(
         self, operator: Operator, node: NodeProto, inputs: Sequence[Value | None], outputs: list[Value]

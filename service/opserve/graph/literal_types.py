@@ -12,6 +12,12 @@ from opserve.graph.values import Value
 
 FP32, FP64 = TensorProto.FLOAT, TensorProto.DOUBLE
 _PREFERRED = (TensorProto.INT64, TensorProto.INT32, FP32, FP64)
+# Schemas give no ranks, so only its name marks an input that must be a list.
+_LISTS = frozenset({"axes", "shape", "K", "starts", "ends", "steps", "repeats"})
+
+
+def takes_list(operator: Operator, position: int) -> bool:
+    return not operator.domain and operator.input_at(position).name in _LISTS
 
 
 def literal_datatypes(operator: Operator, inputs: Sequence[Value | None]) -> dict[int, int]:

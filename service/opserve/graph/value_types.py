@@ -38,6 +38,8 @@ def read_datatype(spelling: Any) -> int:
 
 
 def read_shape(sizes: Sequence[Any]) -> list[Dimension]:
+    if isinstance(sizes, str | int):
+        raise Fault("bad_shape", f"{show(sizes)} is not a shape: give a list, such as [{show(sizes)}].")
     return [_read_dimension(size) for size in sizes]
 
 
