@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from support.holding import metric
 from support.models import parse
 from support.timings import profile, read_timings, sampled
 
@@ -63,14 +64,30 @@ def test_only_the_branch_that_ran_is_shown(server):
     assert list(profile(server, "branches", {"x": [1], "c": True})[0]) == ["choice", "yes"]
 
 
-def test_a_loop_too_long_to_profile_is_still_answered(server):
+def test_a_loop_too_long_to_profile_is_answered_in_bounded_memory(server):
     server.upload("long-loop", parse(LOOP.format("Neg")))
-    assert server.infer("long-loop", {"x": [3], "turns": 200_001}) == {"y": [-3]}
-    reply = server.post("long-loop", {"x": [3], "turns": 200_001}, timings="true").json()
-    assert reply["outputs"] == {"y": [-3]}
-    assert reply["timings"]["nodes"] == []
-    assert reply["timings"]["unavailable"]
+    assert server.infer("long-loop", {"x": [3], "turns": 50_001}) == {"y": [-3]}
+    memory = metric(server, "opserve_worker_memory_bytes", model="long-loop")
+    for _ in range(3):
+        reply = server.post("long-loop", {"x": [3], "turns": 50_001}, timings="true").json()
+        assert reply["outputs"] == {"y": [-3]}
+        assert reply["timings"]["nodes"] == []
+        assert reply["timings"]["unavailable"]
+    assert metric(server, "opserve_worker_memory_bytes", model="long-loop") - memory < 50 << 20
     assert profile(server, "long-loop", {"x": [3], "turns": 100})[0]["step"]["count"] == 100
+
+
+def test_a_short_loop_over_large_tensors_is_profiled(server):
+    graph = """(float[1] x, int64[1] size) => (float[1] y) <int64 turns = {5}> {
+        wide = Expand(x, size)
+        z = Loop(turns, , wide) <body = b (int64 i, bool go, float[K] s) => (bool on, float[K] t) {
+            on = Identity(go) [step] t = Neg(s)
+        }>
+        y = ReduceMax(z)
+    }"""
+    server.upload("wide-loop", parse(graph))
+    assert profile(server, "wide-loop", {"x": [1], "size": [10_000_000]})[0]["step"]["count"] == 5
+    server.http.delete("/models/wide-loop")
 
 
 def session_profile(model, feeds, folder, runs):

@@ -1,8 +1,8 @@
 """The runtime's profile of a single run, and guards against what profiling does to the runtime."""
 
 import contextlib
+import ctypes
 import itertools
-import mmap
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -73,11 +73,12 @@ class PoolLog:
 def growth_limited(run_options: onnxruntime.RunOptions) -> Iterator[None]:
     """Stops a run whose profile fills memory: each turn of a loop adds about 2 kB for every node."""
     finished, stopped = threading.Event(), threading.Event()
-    limit = _resident_bytes() + _MOST_GROWTH
+    before = _heap_bytes()
 
     def watch() -> None:
         while not finished.wait(_WATCH_SECONDS):
-            if _resident_bytes() > limit and not run_options.terminate:
+            growth = ctypes.c_int(_heap_bytes() - before).value
+            if growth > _MOST_GROWTH and not run_options.terminate:
                 stopped.set()
                 run_options.terminate = True
 
@@ -94,5 +95,17 @@ def growth_limited(run_options: onnxruntime.RunOptions) -> Iterator[None]:
         watcher.join()
 
 
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_int * 7), ("uordblks", ctypes.c_int), ("after", ctypes.c_int * 2))
+
+
+_mallinfo = ctypes.CFUNCTYPE(_Mallinfo)(("mallinfo", ctypes.CDLL(None)))  # mallinfo2 needs glibc 2.33
+
+
+def _heap_bytes() -> int:
+    """What malloc has handed out, but for the large blocks that it maps. It wraps round like a C int.
+
+    Resident memory would count a run's tensors, and would miss the pages that the last profile left
+    free, so that each profile could grow larger than the one before.
+    """
+    return int(_mallinfo().uordblks)
