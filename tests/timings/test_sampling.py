@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 
 from opserve.run_profile import ProfiledNode, RunProfile, Span
+from opserve.serving.statistics import IDLE_WINDOWS
 from opserve.serving.timings import TRACE_RUNS, WINDOW_RUNS, WINDOW_SPANS, NodeTimings
 from opserve.worker.profiler import Profiler
 from opserve.worker.sampling import BUDGET, FIRST_RUNS, SamplingBudget
@@ -65,6 +66,16 @@ def test_memory_and_disk_stay_flat(start_server, tmp_path, requests):
     assert read_timings(server, "steady")["runs"] == WINDOW_RUNS
     assert files_later == files
     assert memory_later - memory < 4 << 20
+
+
+def test_only_the_versions_that_stopped_last_keep_their_timings(server):
+    for number in range(1, IDLE_WINDOWS + 3):
+        server.upload("renewed", parse(SINE.replace("sine", f"sine{number}")))
+        server.infer("renewed", {"x": [0]}, timings="true")
+    wait_for(lambda: read_timings(server, "renewed/versions/1")["runs"] == 0)
+    for kept in (number - 8, number - 1, number):  # other tests' models may stop meanwhile
+        assert read_timings(server, f"renewed/versions/{kept}")["runs"] == 1
+    server.http.delete("/models/renewed")
 
 
 def test_the_first_profile_among_parallel_runs_does_not_crash_the_worker(server):

@@ -13,6 +13,7 @@ from opserve.errors import NotFound, OpserveError, Unavailable
 from opserve.serving.model import Model, Prepared
 from opserve.serving.runner import Runner
 from opserve.serving.sources import Wanted, wanted_from
+from opserve.serving.statistics import IdleWindows
 from opserve.serving.version import Version
 from opserve.serving.workshop import Workshop
 from opserve.settings import ServerSettings
@@ -43,6 +44,7 @@ class Registry:
         self._last_surprise = ""
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._loaded: dict[Runner, Version] = {}
+        self._idle_windows = IdleWindows()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def open(self) -> None:
@@ -179,13 +181,19 @@ class Registry:
 
     def started(self, version: Version, runner: Runner) -> None:
         self._loaded[runner] = version
-        runner.life.add_done_callback(lambda _: self._loaded.pop(runner))
+        self._idle_windows.started(version.statistics)
+        runner.life.add_done_callback(lambda _: self._ended(runner))
         if model := self.models.get(version.name):
             model.started(version)
         others = [r for r, v in self._loaded.items() if v.runner is r and r is not runner]
         others.sort(key=lambda other: (other.scheduler.has_callers, other.last_used))
         for other in others[: max(0, len(others) + 1 - self.settings.max_loaded)]:
             self._loaded[other].stop()
+
+    def _ended(self, runner: Runner) -> None:
+        version = self._loaded.pop(runner)
+        if version.runner is None and version in self.all_versions():
+            self._idle_windows.stopped(version.statistics)
 
     async def _is_replaced(self, failed: Version, number: int | None, error: OpserveError) -> bool:
         """Whether a change that was under way, here or on another replica, has put another in its place."""

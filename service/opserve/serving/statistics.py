@@ -1,6 +1,7 @@
 """What one model version has served: totals for metrics, and a recent window for timings."""
 
 import time
+import weakref
 from collections import Counter, deque
 from typing import Any
 
@@ -12,6 +13,7 @@ from opserve.values import Array
 STAGES = ("decode", "queue", "run", "encode")
 STAGE_BOUNDS = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5))
 WINDOW = 2048
+IDLE_WINDOWS = 16
 _EXACT_BATCH_ROWS = 256  # larger batches are counted by the next power of two
 _FOLD_AT = 512 * len(STAGES)
 
@@ -82,8 +84,24 @@ class Statistics:
     def reset_timings(self) -> None:
         self.fold()
         self.nodes.reset()
-        self._recent = self._recent[:0]
+        self._recent = np.empty((0, len(STAGES)))
         self._recent_batches.clear()
+
+
+class IdleWindows:
+    """Only the versions that stopped last keep their timings, or memory would grow with every upload."""
+
+    def __init__(self) -> None:
+        self._kept: weakref.WeakKeyDictionary[Statistics, None] = weakref.WeakKeyDictionary()
+
+    def started(self, statistics: Statistics) -> None:
+        self._kept.pop(statistics, None)
+
+    def stopped(self, statistics: Statistics) -> None:
+        self._kept[statistics] = None
+        for oldest in list(self._kept)[:-IDLE_WINDOWS]:
+            del self._kept[oldest]
+            oldest.reset_timings()
 
 
 def _figures(values: Array, unit: str = "") -> dict[str, float]:

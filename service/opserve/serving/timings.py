@@ -58,6 +58,8 @@ class NodeTimings:
         """Empties the window. `seconds_by_op` is a counter, and goes on."""
         self._samples.clear()
         self._traced.clear()
+        self._numbers.clear()
+        self._latest.clear()
 
     def seconds_by_op(self) -> Mapping[str, float]:
         """The time of each op type in all the runs that were ever profiled."""
