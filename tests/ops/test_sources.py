@@ -117,5 +117,5 @@ def test_onnxruntime_extensions(start_server):
 def test_importing_the_package_is_light():
     script = "import sys, opserve_ops; print(opserve_ops.__all__, *sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert loaded.startswith("['library_path', 'op']")
+    assert loaded.startswith("['library_path', 'load', 'op']")
     assert not {"onnx", "onnxruntime", "pyopencl", "PIL", "tokenizers"} & set(loaded.split())
