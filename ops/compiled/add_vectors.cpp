@@ -46,8 +46,15 @@ struct AddVectors {
       const T* b = call.inputs[1].data<T>();
       T* c = call.outputs[0].data<T>();
       call.parallel_for(call.outputs[0].size(), 1, [=](int64_t begin, int64_t end) {
-#pragma omp simd
-        for (int64_t i = begin; i < end; ++i) c[i] = add(a[i], b[i]);
+        // This waits on memory. Two halves at once keep more loads in flight, and wider vectors would
+        // straddle cache lines, because a caller's arrays are often aligned to only 16 bytes.
+        const int64_t half = (end - begin) / 2;
+#pragma omp simd simdlen(4)
+        for (int64_t i = begin; i < begin + half; ++i) {
+          c[i] = add(a[i], b[i]);
+          c[i + half] = add(a[i + half], b[i + half]);
+        }
+        if ((end - begin) % 2) c[end - 1] = add(a[end - 1], b[end - 1]);
       });
     });
   }
