@@ -74,6 +74,7 @@ def test_infer_takes_files_a_body_or_standard_input(infer, tmp_path):
     [
         (["a=[[1,2,3]]", "b=hello"], "hello is not JSON"),
         (["a=[[1,2,3]]", "a=[[1,2,3]]"], "given twice"),
+        (["[[1,2,3]]"], "has no name"),
         (["a=@missing.npy"], "missing.npy cannot be read"),
         (["a=[[1,2,3]]", "b=[[1,2]]"], "must have the shape [N, 3]"),
     ],

@@ -82,6 +82,8 @@ def infer(
 
 def _read_request(arguments: list[str]) -> dict[str, Any]:
     first = arguments[0]
+    if first.lstrip().startswith("[") and first.rstrip().endswith("]") and "=" not in first:
+        raise BadRequest("The input has no name; give it as in 'x=[[1, 2]]'.")
     if len(arguments) == 1 and (first.lstrip().startswith("{") or "=" not in first):
         request = _read_value(first if first.lstrip().startswith(("{", "@")) else f"@{first}")
         if not isinstance(request, dict):
@@ -114,4 +116,5 @@ def _read_value(text: str) -> Any:
         source = "Standard input" if text == "@-" else text.removeprefix("@")[:80]
         if text.startswith("@"):
             raise BadRequest(f"{source} is not valid JSON or .npy data: {error}.") from None
-        raise BadRequest(f"""{source} is not JSON ({error}); write text as 'name=["some text"]'.""") from None
+        examples = """'x=[[1, 2]]' or 'text=["a cat"]'"""
+        raise BadRequest(f"{source} is not JSON ({error}); write it as in {examples}.") from None
