@@ -50,8 +50,7 @@ def test_two_nodes_serve_and_one_is_enough(ray, tmp_path):
         with traffic(server, "m") as answers:
             wait_for(lambda: min(successes_by_replica(server, "m").values()) > 20)
             ray.kill_second_node()
-        # Ray's proxy does not repeat a request that the node had already taken.
-        print(answers)
+        # A request that the node had already taken may be lost.
         assert answers <= {(1, 10), 500}
 
         assert [ask(server, "m") for _ in range(40)] == [(1, 10)] * 40
