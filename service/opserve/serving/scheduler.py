@@ -159,7 +159,7 @@ class Scheduler:
             if job.deadline > now:
                 earliest = min(earliest, job.deadline)
             else:
-                self._settle(job, deadline_exceeded(job.deadline - job.arrived))
+                self._settle(job, deadline_exceeded(job.deadline - job.began))
         return earliest
 
     def fail_all(self, error: OpserveError) -> None:
