@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import pytest
 
 from support.console import DOUBLE, serve_with_timings
 from support.models import minilm_feeds, minilm_file, parse
@@ -18,6 +19,20 @@ def named_edges(drawing):
     return {(names[edge["from"]], names[edge["to"]]) for edge in drawing["edges"]}
 
 
+def assert_well_laid_out(drawing):
+    centres = np.array([node["center"] for node in drawing["nodes"]])
+    assert ((centres > 0) & (centres < drawing["size"])).all()
+    apart = (abs(centres[:, None] - centres) >= drawing["node_size"]).any(axis=-1)
+    assert (apart | np.eye(len(centres), dtype=bool)).all()
+    for edge in drawing["edges"]:
+        ends = np.array([edge["points"][0], edge["points"][-1]])
+        assert ends[0, 1] <= ends[1, 1]
+        assert (
+            abs(ends - centres[[edge["from"], edge["to"]]]) <= np.divide(drawing["node_size"], 2) + 1
+        ).all()
+
+
+@pytest.mark.slow
 def test_minilm_is_drawn_whole_under_the_names_of_its_timings(server):
     feeds = {name: ids.tolist() for name, ids in minilm_feeds(np.random.default_rng(0), 8).items()}
     timings = serve_with_timings(server, "drawn-minilm", minilm_file().read_bytes(), feeds)
@@ -30,16 +45,7 @@ def test_minilm_is_drawn_whole_under_the_names_of_its_timings(server):
     assert named_edges(drawing) == wanted | {(makers["last_hidden_state"], "last_hidden_state")}
     assert {name for row in timings["nodes"] for name in row["sources"]} <= {node.name for node in nodes}
 
-    centres = np.array([node["center"] for node in drawing["nodes"]])
-    assert ((centres > 0) & (centres < drawing["size"])).all()
-    apart = (abs(centres[:, None] - centres) >= drawing["node_size"]).any(axis=-1)
-    assert (apart | np.eye(len(centres), dtype=bool)).all()
-    for edge in drawing["edges"]:
-        ends = np.array([edge["points"][0], edge["points"][-1]])
-        assert ends[0, 1] <= ends[1, 1]
-        assert (
-            abs(ends - centres[[edge["from"], edge["to"]]]) <= np.divide(drawing["node_size"], 2) + 1
-        ).all()
+    assert_well_laid_out(drawing)
 
 
 def test_unnamed_nodes_and_subgraphs_match_the_timings(server):
@@ -55,6 +61,7 @@ def test_unnamed_nodes_and_subgraphs_match_the_timings(server):
     parents = {node["name"]: node["parent"] for node in drawing["nodes"]}
     assert {row["name"]: row["parent"] for row in timings["nodes"]}.items() <= parents.items()
     assert parents["Add_3"] == "Loop_1"
+    assert_well_laid_out(drawing)
     assert named_edges(drawing) == {
         *[("x", "Sin_0"), ("x", "Loop_1"), ("n", "Loop_1"), ("Loop_1", "y")],
         *[("x", "Add_3"), ("Sin_0", "Add_3"), ("Add_3", "Loop_1"), ("Identity_2", "Loop_1")],

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import pytest
 from playwright.sync_api import expect
 
 from support.console import DOUBLE, PAIR, button, choose_file, open_model, region
@@ -93,15 +94,22 @@ def test_a_model_goes_up_with_its_external_data(page, server, tmp_path):
     expect(page.get_by_role("alert")).to_contain_text("net.onnx has changed or gone")
 
 
+@pytest.fixture
+def slow_uplink(page):
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Network.enable")
+    slow = {"offline": False, "latency": 0, "downloadThroughput": -1, "uploadThroughput": 50_000}
+    devtools.send("Network.emulateNetworkConditions", slow)
+    yield
+    devtools.detach()
+
+
+@pytest.mark.usefixtures("slow_uplink")
 def test_a_slow_upload_shows_progress_and_can_be_cancelled(page, server):
     page.goto(f"{server.url}/ui")
     button(page, "Validate").click()
     expect(page.get_by_role("alert")).to_have_text("Choose a model or a spec first.")
     choose_file(page, "cancelled.onnx", bytes(2_000_000))
-    devtools = page.context.new_cdp_session(page)
-    devtools.send("Network.enable")
-    slow = {"offline": False, "latency": 0, "downloadThroughput": -1, "uploadThroughput": 50_000}
-    devtools.send("Network.emulateNetworkConditions", slow)
     button(page, "Upload").click()
     expect(region(page, "Add a model")).to_contain_text("kB of 2 MB")
     assert 0 < float(page.get_by_role("progressbar").get_attribute("value")) < 1

@@ -67,6 +67,12 @@ def test_the_console_works_under_a_prefix(page, server, proxied):
     expect(region(page, "With curl")).to_contain_text(f"{proxied}/models/prefixed/")
 
 
+def test_the_reference_lists_the_routes_under_a_prefix(page, proxied):
+    page.goto(f"{proxied}/docs")
+    expect(page.locator('.opblock-get [data-path="/models"]')).to_be_visible()
+
+
+@pytest.mark.slow
 def test_the_reference_sends_requests_under_a_prefix(page, server, proxied):
     server.upload("referenced", DOUBLE)
     page.goto(f"{proxied}/ui")

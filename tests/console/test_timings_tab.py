@@ -104,8 +104,9 @@ def test_timings_arrive_live_and_can_be_saved_and_reset(page, server):
     assert read_timings(server, "lively")["runs"] == 0
 
 
-def test_a_thousand_nodes_can_be_explored(page, server):
-    tensors = ["x", *(f"t{at}" for at in range(250))]
+@pytest.mark.parametrize("size", [300, pytest.param(1000, marks=pytest.mark.slow)])
+def test_a_large_graph_can_be_explored(page, server, size):
+    tensors = ["x", *(f"t{at}" for at in range(size // 4))]
     nodes = []
     for before, after in itertools.pairwise(tensors):
         nodes += [
@@ -120,24 +121,24 @@ def test_a_thousand_nodes_can_be_explored(page, server):
             {"op": "Max", "inputs": [f"{after}d", before], "outputs": [after], "name": f"{after}/max"},
         ]
     spec = {"inputs": [PAIR], "nodes": nodes, "outputs": tensors[-1:]}
-    timings = serve_with_timings(server, "thousand", spec, {"x": [[1, 2]]})
-    open_model(page, server, "thousand")
-    expect(page.locator(".box.op")).to_have_count(1000)
+    timings = serve_with_timings(server, f"large-{size}", spec, {"x": [[1, 2]]})
+    open_model(page, server, f"large-{size}")
+    expect(page.locator(".box.op")).to_have_count(size)
 
-    page.get_by_label("Filter timings").fill("t180/cos")
+    page.get_by_label("Filter timings").fill("t50/cos")
     column(page, "name").click()
-    expect(box(page, "t180/cos")).to_be_in_viewport()
+    expect(box(page, "t50/cos")).to_be_in_viewport()
     page.get_by_label("Filter timings").fill("")
 
-    wide = box(page, "t180/cos").bounding_box()["width"]
+    wide = box(page, "t50/cos").bounding_box()["width"]
     button(page, "Zoom out").click()
-    start = box(page, "t180/cos").bounding_box()
+    start = box(page, "t50/cos").bounding_box()
     assert start["width"] < wide
     page.mouse.move(start["x"] + 5, start["y"] + 5)
     page.mouse.down()
     page.mouse.move(start["x"] + 5, start["y"] + 105, steps=2)
     page.mouse.up()
-    assert box(page, "t180/cos").bounding_box()["y"] == pytest.approx(start["y"] + 100, abs=2)
+    assert box(page, "t50/cos").bounding_box()["y"] == pytest.approx(start["y"] + 100, abs=2)
 
     page.locator(".strip").click(position={"x": 10, "y": 1})
     expect(box(page, "t0/sin")).to_be_in_viewport()
@@ -146,8 +147,8 @@ def test_a_thousand_nodes_can_be_explored(page, server):
     expect(page.locator("tr.selected .name")).to_have_text(quickest)
     expect(page.locator("tr.selected")).to_be_in_viewport()
     button(page, "Previous rows").click()
-    expect(region(page, "Timings")).to_contain_text("801 to 900 of 1,000")
-    expect(column(page, "name")).to_have_text([row["name"] for row in timings["nodes"][800:900]])
+    expect(region(page, "Timings")).to_contain_text(f"{size - 199} to {size - 100} of {size:,}")
+    expect(column(page, "name")).to_have_text([row["name"] for row in timings["nodes"][-200:-100]])
 
 
 def test_a_graph_too_tangled_to_draw_leaves_the_table(page, server):

@@ -1,5 +1,6 @@
 """`opserve timings`."""
 
+import functools
 import json
 import re
 import shlex
@@ -22,6 +23,7 @@ def timings(op_server):
     op_server.infer("shown", {"x": [0]})
     sampled(op_server, "shown")
 
+    @functools.cache
     def run(*arguments):
         done = run_cli("timings", "shown", "--url", op_server.url, *arguments)
         assert done.returncode == 0, done.stderr
@@ -42,7 +44,7 @@ def test_a_table_with_bars_and_the_stages(timings):
 
 
 def test_two_versions_side_by_side(timings):
-    printed = timings("--compare", 1)
+    printed = timings("--version", "2", "--compare", "1")
     assert re.search(r"version 1 +version 2 +change", printed)
     assert re.search(r"wait +Nap +[\d.]+ ms +[\d.]+ ms +\+[\d.]+ ms +█{8}", printed)
     assert re.search(r"flip +Neg +[\d.]+ .s +- +-", printed)

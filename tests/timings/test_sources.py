@@ -96,7 +96,7 @@ def test_a_model_with_external_data_and_unnamed_nodes(server, tmp_path):
     assert outputs["y"] == [[129] * 128]
 
 
-@pytest.mark.parametrize("file", ["model.onnx", "model_quantized.onnx"])
+@pytest.mark.parametrize("file", ["model.onnx", pytest.param("model_quantized.onnx", marks=pytest.mark.slow)])
 def test_nearly_all_of_minilms_time_is_attributed(server, file):
     path = minilm_file(f"onnx/{file}")
     uploaded = {node.name: node.op_type for node in onnx.load(path).graph.node}
