@@ -97,6 +97,7 @@ async def _serve(settings: ServerSettings, workshop: Workshop) -> None:
     if not access.can_be_changed:
         log.warning("Uploads and changes are refused on this address until OPSERVE_ADMIN_TOKEN is set.")
     gc.freeze()  # a full collection would otherwise walk every imported module, in some request's time
+    gc.set_threshold(20_000)  # requests in flight would set it off, and they make no cycles
     try:
         await server.serve([listener])
     finally:

@@ -62,6 +62,8 @@ class Runner:
         self._free: list[_Lane] = []
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
+        self._has_company = False  # whether requests overlapped when a run last ended
+        self._gathering = False
         self._retiring = False
         self._killed = False
         self._probing = False  # the worker is merging the first requests, to decide a pending verdict
@@ -77,7 +79,12 @@ class Runner:
         self.last_used = request.arrived
         if request.deadline < self._timer_at:
             self._wake_at(request.deadline)
-        if self._free:
+        if not self._free or self._gathering:
+            return
+        if self._has_company:  # others are probably arriving in this same turn of the event loop
+            self._gathering = True
+            self._loop.call_soon(self._end_gathering)
+        else:
             self._advance(request.arrived)
 
     def cancel(self, request: Job) -> None:
@@ -157,6 +164,10 @@ class Runner:
         self._attach(loaded.worker)
         self._advance(monotonic())
 
+    def _end_gathering(self) -> None:
+        self._gathering = False
+        self._advance(monotonic())
+
     def _advance(self, now: float) -> None:
         """Starts runs before it answers, so that the worker is busy while replies are written."""
         scheduler = self.scheduler
@@ -214,6 +225,7 @@ class Runner:
             self.scheduler.interrupt(batch)
         else:
             self.scheduler.fail(batch, failure)
+        self._has_company = len(batch.jobs) > 1 or self.scheduler.waiting > 0
         lane.mailbox.trim()
         if not self._killed:
             self._free.append(lane)
