@@ -15,6 +15,7 @@ _REFUSALS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, 
 _INFERENCE_FAILURE = re.compile(r"\(op_type:(?P<op>[^,()]*), node name: (?P<node>.*?)\): ")
 # Inference lacked a value or a type: it is external data, or comes from a later or a failed node.
 _UNINFORMED = re.compile(r"from external tensors|expected to have .*type|but instead is null|type was null")
+_NO_SHAPE = "an input or output has no shape, so declare one."
 
 
 def check_statically(model: onnx.ModelProto) -> tuple[onnx.GraphProto, list[Problem]]:
@@ -50,7 +51,8 @@ def _checker_warnings(serialized: bytes) -> list[Problem]:
         text, _, context = str(error).partition("==> Context:")
         where = re.findall(r"(?i)name: (.*?) OpType: (\w+)", context or text)
         node, op = where[0] if where else (None, None)
-        message = f"The ONNX checker objects, so other tools may refuse the model: {plain_text(text)}"
+        reason = _NO_SHAPE if "Field 'shape' of 'type'" in text else plain_text(text)
+        message = f"The ONNX checker objects, so other tools may refuse the model: {reason}"
         return [Problem("warning", "checker", message, node, op)]
     return []
 
