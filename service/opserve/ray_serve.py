@@ -46,7 +46,7 @@ class _Settings(ServerSettings):
 
 
 def app(arguments: Mapping[str, Any]) -> Any:
-    """Takes `replicas`, and the flags of `opserve serve` with `_` for `-`. A replica reserves `threads` CPUs."""
+    """Takes `replicas`, and the flags of `opserve serve` with `_` for `-`. Each reserves `threads` CPUs."""
     settings = _check(arguments)
     flags = {"threads": settings.threads, **arguments}
     return serve.deployment(
