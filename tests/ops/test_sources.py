@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 
-import onnxruntime_extensions
 import pytest
 
 from opserve_ops.declarations import OpError
@@ -107,7 +106,9 @@ def test_a_file_without_ops_is_a_warning(tmp_path, monkeypatch):
 
 
 def test_onnxruntime_extensions(start_server):
-    server = start_server("--ops", onnxruntime_extensions.get_library_path())
+    # Importing it here would switch every later server to the slow protobuf, through the environment.
+    script = "import onnxruntime_extensions as e; print(e.get_library_path(), end='')"
+    server = start_server("--ops", subprocess.check_output([sys.executable, "-c", script], text=True))
     spec = one_node("StringUpper", {"x": ("BYTES", ["N"])})
     spec["nodes"][0]["domain"] = "ai.onnx.contrib"
     server.upload("upper", {**spec, "outputs": [{"name": "y", "datatype": "BYTES", "shape": ["N"]}]})

@@ -6,7 +6,6 @@ location before it is known to lie under the model's own folder.
 
 import contextlib
 import math
-import mmap
 import re
 import shutil
 from collections import defaultdict
@@ -49,13 +48,8 @@ def read_model(path: Path) -> onnx.ModelProto:
     """The model without its external data. Raises InvalidModel, saying what the file is instead."""
     size = path.stat().st_size
     if 0 < size <= onnx.checker.MAXIMUM_PROTOBUF:
-        with contextlib.suppress(DecodeError), path.open("rb") as file:
-            # Mapping the file takes half the time and memory that reading it does.
-            with (
-                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
-                memoryview(mapped) as content,
-            ):
-                model = onnx.ModelProto.FromString(content)  # type: ignore[arg-type]
+        with contextlib.suppress(DecodeError):
+            model = onnx.ModelProto.FromString(path.read_bytes())
             if model.HasField("graph"):
                 return model
     problem = identify(path)
