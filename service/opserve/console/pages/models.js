@@ -69,6 +69,7 @@ export function modelsPage(signal) {
     { class: "page" },
     h("div", { class: "row" }, h("h1", {}, "Models"), total, filter),
     errors,
-    h("div", { class: "models-layout" }, list, uploadForm(refresh)),
+    // The form comes first, so that the Tab key need not pass every model to reach it.
+    h("div", { class: "models-layout" }, uploadForm(refresh), list),
   );
 }
