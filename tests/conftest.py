@@ -13,10 +13,17 @@ hypothesis.settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    """A server with default settings, shared by all tests: give models names of your own."""
+def shared_server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("server")) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def server(shared_server):
+    """A server with default settings. The tests of one module see each other's models, and no others."""
+    yield shared_server
+    for model in shared_server.http.get("/models").json()["models"]:
+        shared_server.http.delete(f"/models/{model['name']}").raise_for_status()
 
 
 @pytest.fixture
