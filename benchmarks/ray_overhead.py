@@ -5,34 +5,29 @@
 Needs root, wrk and .ci/deploy-tools. The model is one multiplication, so nearly all the time is overhead.
 """
 
-import re
-import statistics
-import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+from harness.load import Request, medians, take_turns, wrk
 
+# isort: split
 from deploy.ray_cluster import RayCluster
 from support.servers import Server
 from support.versions import times
 
-ROUNDS = 3
-SCRIPT = """wrk.method = "POST"; wrk.body = '{"inputs": {"x": [[1, 2]]}}'"""
+ROUNDS = SECONDS = 3
+REQUEST = Request("/models/m/infer", b'{"inputs": {"x": [[1, 2]]}}')
 
 
-def rate(url, connections, script):
-    load = ["wrk", "-t1", f"-c{connections}", "-d3s", "--timeout=60s", "-s", script, f"{url}/models/m/infer"]
-    report = subprocess.run(load, capture_output=True, text=True, check=True).stdout
-    if "Non-2xx" in report or "Socket errors" in report:
-        sys.exit(f"Some requests failed:\n{report}")
-    return float(re.search(r"Requests/sec:\s*([\d.]+)", report)[1])
-
-
-def compare(urls, connections, script):
-    rounds = [[rate(url, connections, script) for url in urls] for _ in range(ROUNDS + 1)]
-    return map(statistics.median, zip(*rounds[1:], strict=True))  # the first round warms up
+def compare(urls, connections):
+    sides = {url: partial(wrk, url, [REQUEST], connections, SECONDS) for url in urls}
+    take_turns(sides, 1)  # warms up
+    samples = medians(sides, ROUNDS).values()
+    if errors := sum(sample.errors for sample in samples):
+        sys.exit(f"{errors} requests failed.")
+    return [sample.rate for sample in samples]
 
 
 def main():
@@ -44,11 +39,10 @@ def main():
         alone.upload("m", times(10))
         ray.boot()
         ray.serve("opserve.ray_serve:app", f"store={alone.store}", "replicas=1")
-        urls, script = (alone.url, "http://127.0.0.1:8000"), Path(folder, "post.lua")
-        script.write_text(SCRIPT)
-        direct, on_ray = compare(urls, 1, script)
+        urls = alone.url, "http://127.0.0.1:8000"
+        direct, on_ray = compare(urls, 1)
         print(f"1 caller: {1e3 / direct:.2f} ms a request alone, {1e3 / on_ray:.2f} ms on Ray")
-        direct, on_ray = compare(urls, 32, script)
+        direct, on_ray = compare(urls, 32)
         print(f"32 callers: {direct:,.0f} requests a second alone, {on_ray:,.0f} on Ray")
 
 

@@ -7,33 +7,20 @@ Needs minio. The store is a folder, and then a bucket on loopback.
 
 import os
 import random
-import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-
-from opserve.store.store import Store
+from harness.servers import fill_store
 from support.minio import Minio
 from support.servers import Server, wait_for
-from support.stores import add
 from support.versions import ask, times
 
 MODELS = 1000
 ROUNDS = 4
 IDLE_SECONDS = 60  # so that it includes the full listing, which comes once a minute
-
-
-def fill(writer, location, folder):
-    writer.upload("m", times(1))
-    store = Store(location, folder / "cache")
-    info, model = store.read("m").versions[1].info, times(1).SerializeToString()
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda number: add(store, f"m{number}", model, info=info), range(1, MODELS)))
 
 
 def delays(writer, replica):
@@ -63,7 +50,8 @@ def delays(writer, replica):
 
 def measure(kind, location, folder):
     with Server(folder, "--store", location, "--max-loaded", 4) as writer:
-        fill(writer, location, folder)
+        writer.upload("m", times(1))
+        fill_store(location, "m", MODELS)
         began = time.monotonic()
         with Server(folder, "--store", location) as replica:
             start = time.monotonic() - began

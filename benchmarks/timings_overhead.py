@@ -1,50 +1,35 @@
 """What sampling op timings costs: throughput with it, as a ratio of throughput without.
 
-    python benchmarks/timings_overhead.py MODEL_FOLDER [--models mlp minilm] [--rounds 30]
+    python benchmarks/timings_overhead.py [--models mlp minilm] [--rounds 30]
 
 Two servers hold the same models and take turns under wrk, in alternating order, so that a machine
 whose speed drifts treats both alike. Run it on an idle machine, and believe the interval.
 """
 
-import argparse
-import json
 import math
 import statistics
 import sys
 import tempfile
 from functools import partial
-from pathlib import Path
 
-import numpy as np
-
-from harness.load import Request, take_turns
+from harness.load import inference, take_turns
+from harness.models import add_home_option, model_file, one_row
 from harness.servers import sample
+from harness.targets import make_parser
 from support.servers import Server
-
-TOKENS = 32
-
-
-def one_row(inputs):
-    """A request body of ones. Free dimensions after the first are sequence lengths."""
-    tensors = []
-    for port in inputs:
-        shape = [1, *(size if isinstance(size, int) and size > 0 else TOKENS for size in port["shape"][1:])]
-        data = np.ones(math.prod(shape), int).tolist()
-        tensors.append({"name": port["name"], "datatype": port["datatype"], "shape": shape, "data": data})
-    return json.dumps({"inputs": tensors})
 
 
 def compare(servers, model, options):
-    request = Request(f"/v2/models/{model}/infer", one_row(servers["on"].describe(model)["inputs"]).encode())
+    for server in servers.values():
+        server.upload(model, model_file(options.home, model).read_bytes())
+    request = inference(model, one_row(model))
     load = partial(sample, requests=[request], connections=options.connections, seconds=options.seconds)
     samples = take_turns(
         {side: partial(load, server) for side, server in servers.items()}, options.rounds + 1
     )
     if errors := sum(each.errors for side in samples.values() for each in side):
         sys.exit(f"{errors} requests failed.")
-    on, off = (
-        [each.rate for each in samples[side][1:]] for side in ("on", "off")
-    )  # the first round warms up
+    on, off = ([each.rate for each in samples[side][1:]] for side in ("on", "off"))  # after a warm-up
     ratios = [a / b for a, b in zip(on, off, strict=True)]
     margin = 2 * statistics.stdev(ratios) / math.sqrt(len(ratios))
     runs = servers["on"].http.get(f"/models/{model}/timings").json()["runs"]
@@ -55,19 +40,17 @@ def compare(servers, model, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path, help="a model folder, as for `opserve serve --models`")
-    parser.add_argument("--models", nargs="+", default=["mlp", "minilm"])
-    parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--seconds", type=int, default=2, help="of load on each server in each round")
+    parser = make_parser(__doc__, rounds=30, seconds=2)
+    add_home_option(parser)
+    parser.add_argument("--models", nargs="+", choices=["mlp", "minilm", "image"], default=["mlp", "minilm"])
     parser.add_argument("--connections", type=int, default=64)
     options = parser.parse_args()
 
-    flags = ("--models", options.folder.resolve())
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(folder, *flags) as on,
-        Server(folder, *flags, env={"OPSERVE_SAMPLE_TIMINGS": "false"}) as off,
+        tempfile.TemporaryDirectory() as other_folder,
+        Server(folder) as on,
+        Server(other_folder, env={"OPSERVE_SAMPLE_TIMINGS": "false"}) as off,
     ):
         for model in options.models:
             compare({"on": on, "off": off}, model, options)
