@@ -55,6 +55,30 @@ def test_a_repeated_head_is_no_reason_to_trust_what_follows_it(connection):
     assert value_of(connection.send(inner).reply()) == 400
 
 
+def test_a_repeated_request_may_be_cut_anywhere_and_followed_by_another(connection):
+    first, second = request_bytes(PATH, body(1)), request_bytes(PATH, body(2))
+    assert value_of(connection.send(first).reply()) == -1
+    for cut in range(len(first) - len(body(1)) - 2, len(first) + 3):
+        connection.send((first + second)[:cut])
+        time.sleep(0.005)  # so that the parts arrive apart
+        connection.send((first + second)[cut:])
+        assert [value_of(connection.reply()) for _ in range(2)] == [-1, -2]
+
+
+def test_large_bodies_under_one_head_stay_apart(connection):
+    for value in (1, 2, 3):
+        reply = connection.send(request_bytes(PATH, {"inputs": {"x": [value] * 300_000}})).reply()
+        assert reply.json()["outputs"]["y"] == [-value] * 300_000
+
+
+def test_a_repeated_request_that_stalls_is_dropped(start_server):
+    server = start_server("--client-timeout-s", 2)
+    server.upload("negate", NEGATE)
+    with Connection(server) as connection:
+        assert value_of(connection.send(request_bytes(PATH, body(1))).reply()) == -1
+        assert connection.send(request_bytes(PATH, body(2))[:-3]).is_closed()
+
+
 def test_pipelined_requests_are_answered_in_order(connection):
     values = [("bad" if index % 50 == 1 else index) for index in range(1500)]
     requests = b"".join(request_bytes(PATH, body(value)) for value in values)

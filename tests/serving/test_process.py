@@ -13,9 +13,11 @@ import pytest
 
 from opserve.machine import usable_cores, usable_memory
 from opserve.settings import ServerSettings
+from opserve.worker.lingering import may_linger
 from opserve.worker.threads import share_cores
 from support.holding import FAULTY_OPS, answer, ask, held, obedient, wait_for_queue
 from support.models import parse
+from support.raw_http import Connection, request_bytes
 from support.servers import run_cli, wait_for
 from support.stores import write_tree
 from support.versions import times
@@ -149,6 +151,22 @@ def test_instances_and_threads_stay_within_the_budget(cores, seconds):
     for instances, threads in ((None, None), (None, 3), (1, 1024), (cores, None)):
         chosen, pool = share_cores(cores, instances, threads, seconds)
         assert 1 <= chosen + pool - 1 <= cores
+
+
+def test_workers_do_not_poll_on_rationed_cores():
+    cores = len(os.sched_getaffinity(0))
+    assert may_linger(cores) == (cores > 1)
+    assert not may_linger(cores - 1)
+
+
+def test_a_worker_sleeps_after_a_burst(start_server):
+    server = start_server()
+    server.upload("negate", parse("(float[N] x) => (float[N] y) { y = Neg(x) }"))
+    with Connection(server) as connection:
+        connection.send(request_bytes("/models/negate/infer", {"inputs": {"x": [1]}}) * 200)
+        assert {connection.reply().status for _ in range(200)} == {200}
+    (worker,) = server.workers()
+    wait_for(lambda: worker.cpu_percent(0.2) == 0, 10)
 
 
 def test_loading_and_deleting_leaves_nothing_behind(start_server):

@@ -20,8 +20,7 @@ _KNOWN_HEADS = 1024
 _KNOWN_HEAD_BYTES = 1024
 
 # Clients repeat their request line and headers to the byte, and the same bytes pass the same checks.
-# By those bytes: what they said, and the length of the whole request.
-_known_heads: dict[bytes, tuple[Head, int]] = {}
+_known_heads: dict[bytes, Head] = {}
 
 
 class _DirectCycle:
@@ -45,7 +44,9 @@ class Connection(PatientProtocol):
         self._plane = self.limits.plane
         self._fields: list[tuple[bytes, bytes]] = []
         self._heads: list[Head | None] = []  # of the requests that began in the latest data
+        self._body_bytes = 0  # that the parser found in the latest data
         self._incoming: HttpCall | None = None  # whose body is arriving
+        self._missing = 0  # bytes of that body, if its head was known and so the parser has seen neither
         self._call: HttpCall | None = None  # that is not yet answered
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -58,17 +59,19 @@ class Connection(PatientProtocol):
         if self.timeout_keep_alive_task:
             self._unset_keepalive_if_required()
         if self.receiving:
-            self._feed_parser(data)
-            return
+            return self._take_body(data) if self._missing else self._feed_parser(data)
         text = data[: data.find(b"\r\n\r\n", 0, _KNOWN_HEAD_BYTES) + 4]
-        known = _known_heads.get(text)
-        if known and known[1] == len(data) and self._is_free():
-            call = self._begin(known[0])
-            call.feed(data[len(text) :])
-            call.start()
-        else:
+        head = _known_heads.get(text)
+        if not (head and self._is_free()):
             self._feed_parser(data)
-            self._remember(text, len(data))
+            return self._remember(text, len(data))
+        call, body = self._begin(head), data[len(text) :]
+        if len(body) == head.content_length:
+            call.feed(body)
+            return call.start()
+        self.head_complete()
+        self.receiving, self._incoming, self._missing = True, call, head.content_length
+        return self._take_body(body)
 
     def on_message_begin(self) -> None:
         self.receiving = self.in_head = True
@@ -94,6 +97,7 @@ class Connection(PatientProtocol):
 
     def on_body(self, body: bytes) -> None:
         if self._incoming:
+            self._body_bytes += len(body)
             self._incoming.feed(body)
         else:
             super().on_body(body)
@@ -106,8 +110,19 @@ class Connection(PatientProtocol):
         elif not self.in_head:
             super().on_message_complete()
 
+    def _take_body(self, data: bytes) -> None:
+        assert self._incoming
+        body, following = data[: self._missing], data[self._missing :]
+        self._missing -= len(body)
+        self._incoming.feed(body)
+        if not self._missing:
+            self.on_message_complete()
+        if following:
+            self._feed_parser(following)
+
     def _feed_parser(self, data: bytes) -> None:
         self._heads.clear()
+        self._body_bytes = 0
         while True:
             try:
                 return self.parser.feed_data(data)
@@ -125,13 +140,13 @@ class Connection(PatientProtocol):
         return b"%b %b HTTP/1.1\r\n%b\r\n" % (self.parser.get_method(), self.url, b"".join(fields))
 
     def _remember(self, text: bytes, length: int) -> None:
-        """If the data was exactly one request for the direct way, and `text` its head."""
-        head = self._heads[0] if len(self._heads) == 1 and not self.receiving else None
+        """If the data was all or the start of one request for the direct way, and `text` its head."""
+        head = self._heads[0] if len(self._heads) == 1 else None
         is_head = text.startswith(b"POST ") and text.endswith(b"\r\n\r\n")
-        if head and is_head and len(text) + head.content_length == length:
+        if head and is_head and len(text) + self._body_bytes == length:
             if len(_known_heads) == _KNOWN_HEADS:
                 _known_heads.clear()
-            _known_heads[text] = head, length
+            _known_heads[text] = head
 
     def _is_free(self) -> bool:
         idle = self.cycle is None or self.cycle.response_complete

@@ -5,10 +5,12 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+import numpy as np
+
 from opserve.errors import OpserveError
 from opserve.run_profile import RunProfile
 from opserve.values import Values
-from opserve.worker.merging import Place, Verdict, merge
+from opserve.worker.merging import Join, Place, Verdict, merge
 
 LATENCY_TARGET_SECONDS = 0.05
 MAX_BATCH_BYTES = 4 << 20  # of input: past the caches, a larger batch is only slower
@@ -87,10 +89,10 @@ class Batch:
         # Whether the answer rests on the verdict.
         self.is_merged = len(jobs) > 1 or first.whole is not None
 
-    def inputs(self) -> Values:
+    def inputs(self, join: Join = np.concatenate) -> Values:
         if len(self.jobs) == 1:
             return self.jobs[0].inputs
-        return merge(self.verdict, [job.inputs for job in self.jobs], self.length)
+        return merge(self.verdict, [job.inputs for job in self.jobs], self.length, join)
 
     def sample_places(self, turn: int) -> list[Place]:
         """The members that a re-check would run alone: one from each end, since mixing may go one way."""

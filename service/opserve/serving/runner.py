@@ -20,7 +20,7 @@ from opserve.serving.workshop import Loaded
 from opserve.settings import ModelSettings
 from opserve.values import size_in_bytes
 from opserve.worker.handle import Worker, describe_exit
-from opserve.worker.mailbox import Mailbox
+from opserve.worker.mailbox import Mailbox, join_on_sending
 from opserve.worker.merging import Verdict
 from opserve.worker.messages import Plan, RestartSampling, StopRun, TrialsBegin
 
@@ -186,9 +186,9 @@ class Runner:
     def _dispatch(self, batch: Batch) -> None:
         lane = self._free[-1]
         lane.number += 1
-        members = batch.sample_places(lane.number)
+        order = lane.number, batch.outputs, batch.wants_profile, batch.sample_places(lane.number)
         try:
-            lane.mailbox.send((lane.number, batch.outputs, batch.wants_profile, members), batch.inputs())
+            lane.mailbox.send(order, batch.inputs(join_on_sending))
         except OpserveError as error:
             self.scheduler.fail(batch, error)
             return

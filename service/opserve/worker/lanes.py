@@ -13,6 +13,7 @@ from opserve.errors import BadRequest, OpserveError
 from opserve.values import Values
 from opserve.worker.channel import Channel
 from opserve.worker.comparison import differing_output
+from opserve.worker.lingering import Lingering
 from opserve.worker.loading import LoadedModel
 from opserve.worker.mailbox import Mailbox
 from opserve.worker.merging import Place, Verdict, cut_inputs, cut_outputs, misshapen_output
@@ -70,8 +71,11 @@ class _Lane:
             options.terminate = True
 
     def serve(self) -> None:
+        lingering = Lingering(self._mailbox.bell) if self._model.lingers else None
         try:
             while True:
+                if lingering:
+                    lingering.wait()
                 self._answer(*self._mailbox.receive())
         except (EOFError, ConnectionError):
             pass

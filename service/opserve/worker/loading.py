@@ -8,6 +8,7 @@ from pathlib import Path
 from opserve.signature import Signature
 from opserve.worker.channel import Channel
 from opserve.worker.examination import Examination, examine, explain_refusal
+from opserve.worker.lingering import may_linger
 from opserve.worker.messages import LoadModel, Plan, Report, TrialsBegin
 from opserve.worker.ports import complete_signature
 from opserve.worker.profiler import Profiler
@@ -25,6 +26,7 @@ class LoadedModel:
     report: Report
     rechecks: bool
     has_arena: bool
+    lingers: bool
 
 
 def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
@@ -62,7 +64,7 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
     del examination
     _return_freed_memory()
     has_arena = job.session_options.get("memory_arena", True)
-    return LoadedModel(session, profiler, report, job.batching == "auto", has_arena)
+    return LoadedModel(session, profiler, report, job.batching == "auto", has_arena, may_linger(job.cores))
 
 
 def _open(

@@ -4,6 +4,7 @@ Tensors go through shared memory, and a socket says when they are there. The mem
 costs only what is used and does not count against a container's /dev/shm. Each side writes in its own half.
 """
 
+import math
 import mmap
 import os
 import pickle
@@ -15,12 +16,24 @@ from typing import Any, Self
 import numpy as np
 
 from opserve.errors import TooLarge
-from opserve.values import Values
+from opserve.values import Array, Values
 from opserve_ops.datatypes import BY_NUMPY, DATATYPES
 
 _RING = struct.Struct("<QQ")
 _ALIGNMENT = 64
 _KEPT_BYTES = 8 << 20  # of each half, between runs
+
+
+class _Rows:
+    def __init__(self, arrays: list[Array]) -> None:
+        self.arrays, self.dtype = arrays, arrays[0].dtype
+        self.shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+
+
+def join_on_sending(arrays: list[Array]) -> _Rows | Array:
+    """As np.concatenate, but `send` joins numbers straight into shared memory, which saves a copy."""
+    return np.concatenate(arrays) if arrays[0].dtype.hasobject else _Rows(arrays)
 
 
 class Mailbox:
@@ -46,9 +59,13 @@ class Mailbox:
         memory, at = self._memory, self._start
         placed, others = [], {}
         for name, value in values.items():
-            if type(value) is np.ndarray and not value.dtype.hasobject:
+            if type(value) in (np.ndarray, _Rows) and not value.dtype.hasobject:
                 self._check_room(at + value.nbytes)
-                np.ndarray(value.shape, value.dtype, memory, at)[...] = value
+                room = np.ndarray(value.shape, value.dtype, memory, at)
+                if type(value) is _Rows:
+                    np.concatenate(value.arrays, out=room)
+                else:
+                    room[...] = value
                 placed.append((name, BY_NUMPY[value.dtype].name, value.shape, at))
                 at += value.nbytes + -value.nbytes % _ALIGNMENT
             else:

@@ -1,6 +1,6 @@
 """Stacking requests into one batch and cutting its outputs apart, the same way for probes and for traffic."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from opserve.values import Array, Values
 
 # Where a request lies in a batch: its first row, the row after its last, and its length if padded, else 0.
 Place = tuple[int, int, int]
+Join = Callable[[list[Array]], Any]
 
 _MAX_SHARED_BYTES = 1 << 20  # larger unbatched inputs cost more to compare than merging saves
 
@@ -61,12 +62,12 @@ def merge_key(verdict: Verdict, inputs: Values) -> tuple[Hashable, int, int]:
     return (tuple(key), rows, length) if rows and found == len(batched) else (None, 0, 0)
 
 
-def merge(verdict: Verdict, members: Sequence[Values], length: int) -> Values:
+def merge(verdict: Verdict, members: Sequence[Values], length: int, join: Join = np.concatenate) -> Values:
     merged = dict(members[0])
     padded = verdict.padding.inputs if length and verdict.padding else ()
     for name in verdict.batched_inputs:
         arrays = [member[name] for member in members]
-        merged[name] = _stack_padded(arrays, length) if name in padded else np.concatenate(arrays)
+        merged[name] = _stack_padded(arrays, length) if name in padded else join(arrays)
     return merged
 
 
