@@ -6,7 +6,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import hypothesis
 import pytest
 
-from support.servers import Server
+from opserve_ops.declarations import OpError
+from opserve_ops.opencl.devices import choose_device
+from support.servers import Server, skip_outside_ci
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
 hypothesis.settings.load_profile("quick")
@@ -24,6 +26,14 @@ def server(shared_server):
     yield shared_server
     for model in shared_server.http.get("/models").json()["models"]:
         shared_server.http.delete(f"/models/{model['name']}").raise_for_status()
+
+
+@pytest.fixture(scope="session")
+def opencl_driver():
+    try:
+        choose_device("")
+    except OpError as error:
+        skip_outside_ci(str(error))
 
 
 @pytest.fixture

@@ -17,6 +17,8 @@ from support.op_sessions import session_for
 from support.op_specs import failure, one_node, refusal
 from support.servers import ROOT, wait_for
 
+pytestmark = pytest.mark.usefixtures("opencl_driver")
+
 EXAMPLE = json.loads((ROOT / "models/pipelines/opencl_add.json").read_text())
 MATRIX = {"x": ("FP32", ["N", "W"])}
 IN_OUT = "__global const float* x, __global float* y"
@@ -227,10 +229,15 @@ def test_a_gpu_is_preferred(monkeypatch):
     types = devices.pyopencl().device_type
     platform = SimpleNamespace(name="Acme")
     cpu, gpu = (
-        SimpleNamespace(name=n, type=t, platform=platform)
+        SimpleNamespace(name=n, type=t, platform=platform, version="OpenCL 3.0")
         for n, t in [("Slow", types.CPU), ("Fast", types.GPU)]
     )
-    monkeypatch.setattr(devices, "_devices", lambda: [cpu, gpu])
+    version = "OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-generic"
+    outdated = SimpleNamespace(name="Slow", type=types.CPU, platform=platform, version=version)
+    monkeypatch.setattr(devices, "_devices", lambda: [outdated])
+    with pytest.raises(OpError, match="too old for this CPU; install"):
+        devices.choose_device("")
+    monkeypatch.setattr(devices, "_devices", lambda: [outdated, cpu, gpu])
     assert [devices.choose_device(wanted) for wanted in ("", "CPU", "slow", "acme")] == [gpu, cpu, cpu, gpu]
     monkeypatch.setenv("OPSERVE_OPENCL_DEVICE", "cpu")
     assert [devices.choose_device(wanted) for wanted in ("", "gpu")] == [cpu, gpu]

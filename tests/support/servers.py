@@ -27,11 +27,14 @@ def wait_for(condition, seconds=60):
     return value
 
 
+def skip_outside_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def require_program(name):
-    """The program's path. A missing one skips the test, except in CI."""
     path = shutil.which(name)
     if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        skip_outside_ci(f"{name} is not installed")
     return path
 
 

@@ -127,6 +127,7 @@ def test_against_the_runtimes_session_profiler(server, tmp_path):
         assert 0.4 < ratio < 2.5
 
 
+@pytest.mark.usefixtures("opencl_driver")
 def test_compiled_python_and_opencl_ops_appear_like_any_other(op_server):
     kernel = {
         "language": "opencl",

@@ -2,12 +2,15 @@
 
 import functools
 import os
+import re
 from typing import Any
 
 from opserve_ops.declarations import OpError
 from opserve_ops.extras import import_extra
 
 DEVICE_VARIABLE = "OPSERVE_OPENCL_DEVICE"
+# How PoCL describes an x86 CPU that is newer than its compiler, and for which it can compile nothing.
+_UNKNOWN_CPU = re.compile(r"PoCL HSTR: \S+-x86_64-\S+-generic$", re.IGNORECASE)
 
 
 @functools.cache
@@ -20,11 +23,12 @@ def pyopencl() -> Any:
 def choose_device(wanted: str) -> Any:
     """`wanted` is "gpu", "cpu", or part of a device's or platform's name. Among matches, GPUs come first."""
     wanted = wanted or os.environ.get(DEVICE_VARIABLE, "")
-    devices = sorted(_devices(), key=lambda device: _kind(device) != "gpu")
+    found = sorted(_devices(), key=lambda device: _kind(device) != "gpu")
+    devices = [device for device in found if not _UNKNOWN_CPU.search(device.version)]
     if not devices:
+        cause = "The installed PoCL is too old for this CPU" if found else "This machine has no OpenCL device"
         raise OpError(
-            "This machine has no OpenCL device; install your GPU's OpenCL driver, "
-            "or run `pip install 'pyopencl[pocl]'` to use the CPU."
+            f"{cause}; install your GPU's OpenCL driver, or for the CPU the package pocl-opencl-icd."
         )
     for device in devices:
         words = _kind(device) if wanted.lower() in ("cpu", "gpu") else _title(device).lower()
