@@ -10,12 +10,17 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_cores(proc: Path = PROC, cgroups: Path = CGROUPS) -> int:
+    return math.ceil(cpu_allowance(proc, cgroups))
+
+
+def cpu_allowance(proc: Path = PROC, cgroups: Path = CGROUPS) -> float:
+    """In cores, of which a quota may allow a fraction."""
     quotas: list[float] = [len(os.sched_getaffinity(0))]
     for folder in _cgroup_folders("cpu", proc, cgroups):
         numbers = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(numbers) == 2:
             quotas.append(numbers[0] / numbers[1])
-    return math.ceil(min(quotas))
+    return min(quotas)
 
 
 def usable_memory(proc: Path = PROC, cgroups: Path = CGROUPS) -> int:

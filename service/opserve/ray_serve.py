@@ -10,15 +10,10 @@ from ray import serve
 from starlette.applications import Starlette
 from starlette.types import Receive, Scope, Send
 
-from opserve.api.access import Access
 from opserve.api.app import Gate
-from opserve.api.inference import Inference
-from opserve.api.routes.common import Parts
+from opserve.api.assembly import assembled
 from opserve.errors import BadRequest
 from opserve.logs import configure_logging
-from opserve.serving.changes import Changes
-from opserve.serving.dataplane import DataPlane
-from opserve.serving.registry import Registry
 from opserve.serving.workshop import Workshop
 from opserve.settings import ServerSettings
 from opserve.worker.forks import Forks
@@ -89,17 +84,11 @@ def _replica(flags: Mapping[str, Any]) -> Starlette:
 @contextlib.asynccontextmanager
 async def _serving(settings: ServerSettings) -> AsyncIterator[dict[str, Gate]]:
     with contextlib.closing(Workshop(settings, Forks())) as workshop:
-        registry = Registry(settings, workshop)
-        await workshop.open()
-        await registry.open()
-        try:
-            while not registry.ready:  # Ray sends requests as soon as this yields
+        # Every request has come through a proxy, so none counts as local.
+        async with assembled(settings, workshop, bound_address="0.0.0.0") as (parts, inference):
+            while not parts.registry.ready:  # Ray sends requests as soon as this yields
                 await asyncio.sleep(0.05)
-            # Every request has come through a proxy, so none counts as local.
-            plane, access = DataPlane(registry), Access(settings, bound_address="0.0.0.0")
-            yield {"gate": Gate(Parts(registry, Changes(registry), plane, access), Inference(plane, access))}
-        finally:
-            await registry.close()
+            yield {"gate": Gate(parts, inference)}
 
 
 async def _enter_gate(scope: Scope, receive: Receive, send: Send) -> None:

@@ -156,7 +156,7 @@ def test_instances_and_threads_stay_within_the_budget(cores, seconds):
 def test_workers_do_not_poll_on_rationed_cores():
     cores = len(os.sched_getaffinity(0))
     assert may_linger(cores) == (cores > 1)
-    assert not may_linger(cores - 1)
+    assert not may_linger(cores - 0.5)
 
 
 def test_a_worker_sleeps_after_a_burst(start_server):

@@ -155,9 +155,8 @@ class Connection(PatientProtocol):
     def _admit(self) -> Head | None:
         parser, headers = self.parser, {name.lower(): value.rstrip(b" \t") for name, value in self._fields}
         usual = parser.get_method() == b"POST" and parser.get_http_version() == "1.1" and self.url.isascii()
-        if not (
-            self.inference and usual and parser.should_keep_alive() and _NEEDS_UVICORN.isdisjoint(headers)
-        ):
+        simple = b"#" not in self.url and _NEEDS_UVICORN.isdisjoint(headers)
+        if not (self.inference and usual and simple and parser.should_keep_alive()):
             return None
         path, _, query = self.url.partition(b"?")
         try:

@@ -1,4 +1,4 @@
-"""Puts the server together, and runs it until it is told to stop."""
+"""Runs the server on its port until it is told to stop."""
 
 import asyncio
 import ctypes
@@ -6,30 +6,23 @@ import gc
 import logging
 import resource
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from types import FrameType
 
 import uvicorn
 import uvloop
 
-from opserve.api.access import Access
 from opserve.api.app import Gate
+from opserve.api.assembly import assembled
 from opserve.api.connection import Connection
-from opserve.api.inference import Inference
 from opserve.api.patience import KEEP_ALIVE_SECONDS, Limits, PatientProtocol
-from opserve.api.routes.common import Parts
 from opserve.errors import OpserveError
-from opserve.serving.changes import Changes
-from opserve.serving.dataplane import DataPlane
-from opserve.serving.registry import Registry
 from opserve.serving.workshop import Workshop
 from opserve.settings import ServerSettings
 from opserve.worker.forks import Forks
 
 _BACKLOG = 4096
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_BLOCKING_THREADS = 32  # for the store and the disk; a slow upload or an outage must not hold them all
 
 log = logging.getLogger(__name__)
 
@@ -80,28 +73,19 @@ def _reuse_large_buffers() -> None:
 
 
 async def _serve(settings: ServerSettings, workshop: Workshop) -> None:
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_THREADS))
-    registry = Registry(settings, workshop)
-    await workshop.open()
     listener = _listen(settings)
     address, port = listener.getsockname()[:2]
-    await registry.open()
-
-    plane, access = DataPlane(registry), Access(settings, address)
-    parts, inference = Parts(registry, Changes(registry), plane, access), Inference(plane, access)
-    Connection.limits = Limits(settings.max_connections, settings.client_timeout_s, plane)
-    Connection.inference = inference if settings.direct_inference else None
-    server = _Server(_configure(Gate(parts, inference), settings))
-    parts.is_stopping = lambda: server.should_exit
-    log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
-    if not access.can_be_changed:
-        log.warning("Uploads and changes are refused on this address until OPSERVE_ADMIN_TOKEN is set.")
-    gc.freeze()  # a full collection would otherwise walk every imported module, in some request's time
-    gc.set_threshold(20_000)  # requests in flight would set it off, and they make no cycles
-    try:
+    async with assembled(settings, workshop, address) as (parts, inference):
+        Connection.limits = Limits(settings.max_connections, settings.client_timeout_s, parts.plane)
+        Connection.inference = inference if settings.direct_inference else None
+        server = _Server(_configure(Gate(parts, inference), settings))
+        parts.is_stopping = lambda: server.should_exit
+        log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+        if not parts.access.can_be_changed:
+            log.warning("Uploads and changes are refused on this address until OPSERVE_ADMIN_TOKEN is set.")
+        gc.freeze()  # a full collection would otherwise walk every imported module, in some request's time
+        gc.set_threshold(20_000)  # requests in flight would set it off, and they make no cycles
         await server.serve([listener])
-    finally:
-        await registry.close()
 
 
 def _listen(settings: ServerSettings) -> socket.socket:

@@ -20,9 +20,6 @@ _METAVARS = {"models": "DIR", "ops": "PATH", "allowed_hosts": "NAME", "store": "
 def serve(**flags: Any) -> None:
     """Serve models over HTTP. Every flag is also a variable: --max-loaded is OPSERVE_MAX_LOADED."""
     settings = read_settings(**flags)
-    for folder in settings.models:
-        if not folder.is_dir():
-            raise BadRequest(f"--models {folder} is not a folder; give the folder that holds the models.")
     configure_logging(settings.log_format, settings.log_level)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until uvicorn takes over
     forks = Forks()  # it imports the runtime while this process imports the server

@@ -17,7 +17,8 @@ from opserve.serving.statistics import IdleWindows
 from opserve.serving.version import Version
 from opserve.serving.workshop import Workshop
 from opserve.settings import ServerSettings
-from opserve.store.folders import FolderModel, ModelFolders
+from opserve.store.folders import ModelFolders
+from opserve.store.layouts import FolderModel
 from opserve.store.records import ModelRecord
 from opserve.store.store import Store
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from opserve.errors import BadRequest
 from opserve.settings import ModelSettings
-from opserve.store.folders import FolderModel, FolderVersion
+from opserve.store.layouts import FolderModel, FolderVersion
 from opserve.store.records import ModelRecord, StoredVersion
 from opserve.store.triton import TritonConfig
 

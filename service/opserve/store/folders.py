@@ -6,10 +6,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from opserve.store.layouts import FolderModel, FolderVersion, find_models
+from opserve.store.layouts import FolderModel, find_models
 from opserve.store.survey import Survey
-
-__all__ = ["FolderModel", "FolderVersion", "ModelFolders"]
 
 log = logging.getLogger(__name__)
 

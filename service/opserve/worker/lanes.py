@@ -19,7 +19,8 @@ from opserve.worker.mailbox import Mailbox
 from opserve.worker.merging import Place, Verdict, cut_inputs, cut_outputs, misshapen_output
 from opserve.worker.messages import RestartSampling, StopRun, TrialsBegin
 from opserve.worker.probes import FirstRequests
-from opserve.worker.profiler import Capture, ProfileAbandoned
+from opserve.worker.profiled_runs import ProfileAbandoned
+from opserve.worker.profiler import Capture
 from opserve.worker.runtime_errors import explain_run_failure
 
 _RECHECK_SHARE = 0.005  # of a lane's time

@@ -11,9 +11,9 @@ LINGER_SECONDS = 5e-4
 _yield_core = ctypes.CDLL(None).sched_yield  # os.sched_yield would keep the GIL from the other lanes
 
 
-def may_linger(cores: int) -> bool:
+def may_linger(cores: float) -> bool:
     """Other work gets the core first, so lingering is free, unless a quota or --threads rations CPU time."""
-    return cores == len(os.sched_getaffinity(0)) > 1
+    return cores >= len(os.sched_getaffinity(0)) > 1
 
 
 class Lingering:

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from opserve.machine import cpu_allowance
 from opserve.signature import Signature
 from opserve.worker.channel import Channel
 from opserve.worker.examination import Examination, examine, explain_refusal
@@ -64,7 +65,8 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
     del examination
     _return_freed_memory()
     has_arena = job.session_options.get("memory_arena", True)
-    return LoadedModel(session, profiler, report, job.batching == "auto", has_arena, may_linger(job.cores))
+    lingers = may_linger(min(job.cores, cpu_allowance()))
+    return LoadedModel(session, profiler, report, job.batching == "auto", has_arena, lingers)
 
 
 def _open(

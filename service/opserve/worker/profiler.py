@@ -20,8 +20,6 @@ from opserve.worker.profiled_runs import PoolLog, ProfileAbandoned, ProfileFiles
 from opserve.worker.sampling import SamplingBudget
 from opserve_ops.declarations import OpError
 
-__all__ = ["Capture", "ProfileAbandoned", "Profiler"]
-
 logger = logging.getLogger(__name__)
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
