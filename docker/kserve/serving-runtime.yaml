@@ -26,7 +26,8 @@ spec:
         - containerPort: 8080
           protocol: TCP
       readinessProbe:
-        httpGet: {path: /v2/health/ready, port: 8080}
+        # Of the model: the server is ready even when its only model is broken or missing.
+        httpGet: {path: "/v2/models/{{.Name}}/ready", port: 8080}
         periodSeconds: 2
         timeoutSeconds: 5
       resources:

@@ -21,7 +21,14 @@ def manifest(path):
 RUNTIME = manifest("kserve/serving-runtime.yaml")
 SERVICE = manifest("kserve/inference-service.yaml")
 POD = manifest("kubernetes/deployment.yaml")["spec"]["template"]["spec"]
-KSERVE_POD = {key: RUNTIME["spec"][key] for key in ("containers", "volumes")}
+_TEMPLATE = json.dumps({key: RUNTIME["spec"][key] for key in ("containers", "volumes")})
+KSERVE_POD = json.loads(_TEMPLATE.replace("{{.Name}}", SERVICE["metadata"]["name"]))
+(KSERVE_CONTAINER,) = KSERVE_POD["containers"]
+TIMES_TEN = {
+    "inputs": [{"name": "x", "datatype": "FP32", "shape": ["N", 2]}],
+    "nodes": [{"op": "Mul", "inputs": ["x", 10], "outputs": ["y"]}],
+    "outputs": ["y"],
+}
 SERVICE_LINKS = {"OPSERVE_PORT": "tcp://10.96.0.7:8000", "OPSERVE_SERVICE_HOST": "10.96.0.7"}
 
 
@@ -132,9 +139,13 @@ class TestAgainstTheApiServer:
             cluster.admit_pod(POD | fault)
 
 
-def kserve_arguments():
-    (container,) = KSERVE_POD["containers"]
-    return [argument.replace("{{.Name}}", SERVICE["metadata"]["name"]) for argument in container["args"]]
+def start_as_kserve(namespaces, tmp_path, files):
+    write_tree(namespaces.path("/mnt/models"), files)
+    namespaces.run("mount", "-o", "remount,ro", "/mnt")
+    namespaces.env |= {"OPSERVE_HOST": "0.0.0.0", "TMPDIR": str(tmp_path), **SERVICE_LINKS}  # as in the image
+    log = tmp_path / "server.log"
+    namespaces.start(OPSERVE, *KSERVE_CONTAINER["args"], log=log)
+    return Remote(KSERVE_CONTAINER["ports"][0]["containerPort"], None, log.read_text)
 
 
 def check_probes(server, container):
@@ -144,8 +155,7 @@ def check_probes(server, container):
 
 def check_kserve_routes(server):
     """The model must multiply by 10."""
-    check_probes(server, KSERVE_POD["containers"][0])
-    assert server.http.get("/v2/models/iris/ready").status_code == 200
+    check_probes(server, KSERVE_CONTAINER)
     tensor = {"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}
     as_routed = {"host": "iris-predictor.default.svc.cluster.local", "x-forwarded-for": "10.0.0.1"}
     v2 = server.http.post("/v2/models/iris/infer", json={"inputs": [tensor]}, headers=as_routed)
@@ -170,29 +180,29 @@ def test_the_inference_service_fits_the_runtime():
     [
         times_with_data(10, "model.onnx.data"),
         {"exported.onnx": times(10)},
+        {"model.json": json.dumps(TIMES_TEN).encode()},
         {"1/model.onnx": times(5), "2/model.onnx": times(10)},
         {"iris/config.pbtxt": 'backend: "onnxruntime"', "iris/1/model.onnx": times(10)},
     ],
-    ids=["model", "other name", "versions", "triton"],
+    ids=["model", "other name", "spec", "versions", "triton"],
 )
 def test_the_runtimes_arguments_serve_kserves_folder(namespaces, tmp_path, files):
-    write_tree(namespaces.path("/mnt/models"), files)
-    namespaces.run("mount", "-o", "remount,ro", "/mnt")
-    namespaces.env |= {
-        "OPSERVE_HOST": "0.0.0.0",
-        "TMPDIR": str(tmp_path),
-        **SERVICE_LINKS,
-    }  # the image's host
-    log = tmp_path / "server.log"
-    namespaces.start(OPSERVE, *kserve_arguments(), log=log)
-    check_kserve_routes(Remote(KSERVE_POD["containers"][0]["ports"][0]["containerPort"], None, log.read_text))
+    check_kserve_routes(start_as_kserve(namespaces, tmp_path, files))
+
+
+@pytest.mark.parametrize(
+    "files", [{"model.onnx": b"not a model"}, {"notes.txt": b""}], ids=["broken", "none"]
+)
+def test_a_pod_without_its_model_is_not_ready(namespaces, tmp_path, files):
+    server = start_as_kserve(namespaces, tmp_path, files)
+    assert server.http.get(KSERVE_CONTAINER["readinessProbe"]["httpGet"]["path"]).status_code in (404, 503)
 
 
 @pytest.mark.slow
 def test_the_image_as_kserve_starts_it(image, podman, tmp_path):
     folder = write_tree(tmp_path / "model", {"model.onnx": times(10)})
     options = [f"--volume={folder}:/mnt/models:ro", *(f"--env={k}={v}" for k, v in SERVICE_LINKS.items())]
-    check_kserve_routes(podman.serve(image, *options, command=kserve_arguments(), port=8080))
+    check_kserve_routes(podman.serve(image, *options, command=KSERVE_CONTAINER["args"], port=8080))
 
 
 @pytest.mark.slow
