@@ -22,9 +22,10 @@ test-slow: dev
 	$(BIN)/pytest -m 'slow and not deploy' --timeout 3600 $(ARGS)
 
 # Containers, a Kubernetes API server and Ray. It installs them, and needs root on Debian 12.
+# With CI set, a missing program fails its tests instead of skipping them.
 test-deploy: dev
 	PYTHON=$(PYTHON) .ci/deploy-tools
-	$(BIN)/pytest -m deploy --timeout 3600 $(ARGS)
+	CI=true $(BIN)/pytest -m deploy --timeout 3600 $(ARGS)
 
 # Give flags in ARGS, as in `make race ARGS="--workloads mlp"`.
 race: dev

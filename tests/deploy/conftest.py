@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import pytest
@@ -6,9 +5,6 @@ import pytest
 from deploy.containers import BASE_IMAGE, Builder, Podman
 from deploy.namespaces import Namespaces
 from support.servers import ROOT
-
-# .ci/deploy-tools installs there.
-os.environ["PATH"] = f"{ROOT}/build/deploy/tools/bin{os.pathsep}{os.environ['PATH']}"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from opserve.store.store import Store
-from store.test_bucket import Relay
 from support.minio import Minio
+from support.relay import Relay
 from support.servers import wait_for
 from support.stores import add, write_tree
 from support.versions import ask, times, traffic

@@ -17,6 +17,9 @@ OPSERVE = str(Path(sys.executable).with_name("opserve"))
 ROOT = Path(__file__).resolve().parents[2]
 _numbers = itertools.count()
 
+# .ci/deploy-tools installs there.
+os.environ["PATH"] = f"{ROOT}/build/deploy/tools/bin{os.pathsep}{os.environ['PATH']}"
+
 
 def wait_for(condition, seconds=60):
     """Polls until `condition()` is true, and returns its value."""
