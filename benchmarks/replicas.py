@@ -7,6 +7,7 @@ Needs minio. The store is a folder, and then a bucket on loopback.
 
 import os
 import random
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from harness.servers import fill_store
+from harness.targets import Figure, show
 from support.minio import Minio
 from support.servers import Server, wait_for
 from support.versions import ask, times
@@ -60,15 +62,16 @@ def measure(kind, location, folder):
             process.cpu_percent()
             time.sleep(IDLE_SECONDS)
             idle = process.cpu_percent()
-    print(f"{kind}: ready in {start:.1f} s; slowest change {slowest:.2f} s; idle {idle:.1f}% of a core")
+    yield Figure(f"{kind}: slowest change", slowest, "under", 3, "s", f"ready in {start:.1f} s")
+    yield Figure(f"{kind}: idle CPU", idle, "under", 2, "%")
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder, Minio(Path(folder, "minio")) as minio:
         os.environ.update(minio.env)
-        measure("folder", f"{folder}/store", Path(folder))
-        measure("bucket", minio.url, Path(folder))
+        stores = {"folder": f"{folder}/store", "bucket": minio.url}
+        return show(figure for kind in stores for figure in measure(kind, stores[kind], Path(folder)))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

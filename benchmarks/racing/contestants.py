@@ -23,7 +23,6 @@ class Contestant(ABC):
     name: str
     title: str
     takes_binary: bool = False
-    search_seconds: int = 2
 
     def enters(self, workload: Workload) -> bool:
         return self.takes_binary or not workload.binary
@@ -43,7 +42,7 @@ def over_http(url: str, pid: int, home: Path, workload: Workload) -> Iterator[Sa
 
     def sample(connections: int, seconds: int) -> Sample:
         request, _ = questions(home, workload)[0]
-        result = wrk(url, [request], connections, seconds)
+        result = wrk(url, [request], connections, workload.seconds(connections, seconds))
         settle(pid)
         return result
 
@@ -69,7 +68,7 @@ class Peer(Contestant):
     requirements: tuple[str, ...] = ()
 
     def candidates(self, workload: Workload, connections: int) -> set[Configuration]:
-        return candidates(workload, connections, (workload.peer_batch,))
+        return candidates(workload, connections, workload.peer_batches)
 
     @contextmanager
     def running(self, home: Path, workload: Workload, configuration: Configuration) -> Iterator[Sampler]:
@@ -103,7 +102,7 @@ CONTESTANTS = {
         Peer("mosec", "mosec", requirements=("mosec==0.9.8", "orjson")),
         # MLServer's pool of workers crashes on uvloop 0.24.
         Peer("mlserver", "MLServer", requirements=("mlserver==1.7.1", "httptools", "uvloop==0.21.0")),
-        Bare("bare", "Bare runtime", search_seconds=1),
+        Bare("bare", "Bare runtime"),
     )
 }
 PEERS = [name for name, contestant in CONTESTANTS.items() if isinstance(contestant, Peer)]

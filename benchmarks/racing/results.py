@@ -88,7 +88,8 @@ def sample_rows(heat: Heat) -> Iterator[list[str]]:
 
 def markdown(heats: Sequence[Heat], rounds: int, seconds: int) -> str:
     method = (
-        f"Medians of {rounds} x {seconds} s on {CORES} cores, with ONNX Runtime {version('onnxruntime')}."
+        f"Medians of {rounds} x {seconds} s, and errors in all, on {CORES} cores "
+        f"with ONNX Runtime {version('onnxruntime')}."
     )
     targets = table(["opserve", "Figure", "Target", ""], (figure.cells() for figure in all_figures(heats)))
     head = ["Workload", "Contestant", "Requests a second", "p50 ms", "p99 ms", "Errors", "Workers x threads"]

@@ -12,19 +12,23 @@ CONNECTIONS = (1, 64)
 class Workload:
     name: str
     model: str
-    peer_batch: int  # a peer's largest batch, when it batches
+    peer_batches: tuple[int, ...]  # choices for a peer's largest batch
     bare_batches: tuple[int, ...]
     threads: int = CORES  # for one worker that has the machine to itself
     binary: bool = False
+    stretch: int = 1  # of samples under load, which lose the requests that are unfinished at their end
+
+    def seconds(self, connections: int, usual: int) -> int:
+        return usual * self.stretch if connections > 1 else usual
 
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("mlp", "mlp", 32, (32, 256, 1024), threads=1),
-        Workload("minilm", "minilm", 16, (4, 16, 64)),
-        Workload("image", "image", 8, (4, 16)),
-        Workload("image-binary", "image", 8, (), binary=True),
+        Workload("mlp", "mlp", (16, 32, 64), (32, 256, 1024), threads=1),
+        Workload("minilm", "minilm", (16,), (4, 16, 64)),
+        Workload("image", "image", (8,), (4, 16), stretch=4),
+        Workload("image-binary", "image", (8,), (), binary=True),
     )
 }
 
