@@ -1,11 +1,13 @@
 """A worker's control socket: pickles, each after its length."""
 
-import asyncio
 import pickle
 import socket
 import struct
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import asyncio  # it would cost the workers megabytes, since it brings ssl
 
 _LENGTH = struct.Struct("<Q")
 
@@ -15,7 +17,7 @@ def frame(message: Any) -> bytes:
     return _LENGTH.pack(len(payload)) + payload
 
 
-async def read_message(reader: asyncio.StreamReader) -> Any:
+async def read_message(reader: "asyncio.StreamReader") -> Any:
     """The server's end. Raises EOFError when the worker is gone."""
     (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
     return pickle.loads(await reader.readexactly(length))
