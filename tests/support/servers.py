@@ -83,7 +83,8 @@ class Server:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def workers(self):
-        return [process for process in self.processes() if process.ppid() != self.process.pid]
+        everything, fork_servers = self.processes(), psutil.Process(self.process.pid).children()
+        return [process for process in everything if process not in fork_servers]
 
     def upload(self, name, model, **settings):
         """Serves a ModelProto, its bytes or a spec (a dict), and returns the reply's body."""
