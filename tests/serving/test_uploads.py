@@ -105,6 +105,7 @@ def test_a_model_above_2_gb_streams_through_the_server(start_server, tmp_path):
     with (tmp_path / "table.bin").open("w+b") as data:
         data.seek(size - 1)
         data.write(b"\7")
+        data.flush()
         before = psutil.Process(server.process.pid).memory_info().rss
         files = {"model": ("m.onnx", model.SerializeToString()), "data": ("table.bin", data)}
         assert server.http.put("/models/huge", files=files, timeout=600).status_code == 201
