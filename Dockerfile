@@ -1,5 +1,5 @@
 # Any Debian or Ubuntu image whose python3 package is 3.11 or later.
-ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
+ARG BASE_IMAGE=debian:bookworm-slim
 
 FROM ${BASE_IMAGE} AS python
 RUN apt-get update \

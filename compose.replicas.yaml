@@ -16,7 +16,7 @@ services:
 
   proxy:
     <<: *confined
-    image: docker.io/library/haproxy:3.2
+    image: haproxy:3.2
     command: [haproxy, -W, -db, -f, /etc/opserve/haproxy.cfg]
     depends_on: [opserve]
     ports:
@@ -26,7 +26,7 @@ services:
 
   prometheus:
     <<: *confined
-    image: docker.io/prom/prometheus:v3.5.0
+    image: prom/prometheus:v3.5.0
     # /metrics needs the API token if there is one, and Prometheus takes that only from a file.
     entrypoint:
       - sh
