@@ -12,8 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
-
+from harness.processes import busy_cores
 from harness.servers import fill_store
 from harness.targets import Figure, show
 from support.minio import Minio
@@ -58,10 +57,7 @@ def measure(kind, location, folder):
         with Server(folder, "--store", location) as replica:
             start = time.monotonic() - began
             slowest = max(delay for _ in range(ROUNDS) for delay in delays(writer, replica))
-            process = psutil.Process(replica.process.pid)
-            process.cpu_percent()
-            time.sleep(IDLE_SECONDS)
-            idle = process.cpu_percent()
+            idle = 100 * busy_cores(replica.process.pid, IDLE_SECONDS)
     yield Figure(f"{kind}: slowest change", slowest, "under", 3, "s", f"ready in {start:.1f} s")
     yield Figure(f"{kind}: idle CPU", idle, "under", 2, "%")
 
