@@ -41,9 +41,10 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The list of ops in the manual comes from their declarations.
+# The manual's lists of ops and of error codes come from their declarations.
 docs: dev
 	$(BIN)/python ops/op_list.py > docs/op-list.md
+	$(BIN)/python service/error_list.py > docs/errors.md
 
 dev: $(VENV)/.installed-dev
 
