@@ -9,29 +9,38 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import psutil
 
-from harness.load import Request, Sample, inference, medians
-from harness.models import Chain, floats, lookup_table, mlp, one_row
-from harness.processes import busy_cores, family, peak_growth_mb, pss_mb, settle, suspended, total
-from harness.servers import fill_store, sample, serving
+from harness.connection import Connection
+from harness.models import Chain, floats, lookup_table, mlp, rows
+from harness.processes import (
+    busy_cores,
+    family,
+    peak_growth_mb,
+    pss_mb,
+    settle,
+    suspended,
+    total,
+    unshared_mb,
+)
+from harness.requests import inference
+from harness.samples import Sample, medians, take_turns
+from harness.servers import fill_store, sample, serving, traffic_for
 from harness.targets import Figure, make_parser, no_errors, ratio, run_parts
 from support.servers import Server, wait_for
 
 SMALL_MODEL = mlp().SerializeToString()
 IDLE_SECONDS = 5
+ECHOES = 4  # different tensors in one sample
 LOADED_AT_START = 32  # of a store's models
 
 
 def small_models(count: int) -> dict[str, bytes]:
     return {f"m{number}": SMALL_MODEL for number in range(count)}
-
-
-def small_request(name: str = "m0") -> Request:
-    return inference(name, one_row("mlp"))
 
 
 def seconds_to_ready(server: Server) -> float:
@@ -55,49 +64,70 @@ def ready(options: Namespace) -> Iterator[Figure]:
 
 
 def memory(_: Namespace) -> Iterator[Figure]:
-    def pss_with(count: int) -> float:
+    def used_by(count: int) -> float:
         with serving(small_models(count)) as server:
-            for request in 20 * [small_request(name) for name in small_models(count)]:
-                request.send(server.http)
-            return pss_mb(server.process.pid)
+            for name in small_models(count):
+                for feed in rows("mlp", 20):
+                    inference(name, feed).send(server.http)
+            return unshared_mb(server.process.pid)
 
-    one = pss_with(1)
-    yield Figure("one small model: PSS of all processes", one, "under", 150, "MB")
-    yield Figure("each of ten further small models: PSS", (pss_with(11) - one) / 10, "under", 35, "MB")
+    one = used_by(1)
+    yield Figure("one small model: memory of all processes", one, "at most", 150, "MB")
+    yield Figure("each of ten further small models: memory", (used_by(11) - one) / 10, "under", 35, "MB")
 
 
 def idle(_: Namespace) -> Iterator[Figure]:
     with serving(small_models(1)) as server:
-        sample(server, [small_request()], 8, 1)
+        sample(server, traffic_for("m0", rows("mlp")), 8, 1)
         yield Figure("one small model: idle CPU", idle_percent(server), "at most", 1, "%")
 
 
-def cost_of_echo(size: int, binary: bool, rounds: int) -> tuple[float, float]:
-    """Seconds and MB for a tensor that goes in and comes out, on a server that has seen no larger one."""
+@contextmanager
+def echo(size: int, binary: bool) -> Iterator[tuple[Callable[[], float], float]]:
+    """A tensor goes in and comes out, on a server that has seen no larger one.
 
-    def request_of(size: int) -> Request:
-        return inference("m", floats(1, size), binary=binary, parameters={"binary_data_output": binary})
+    Yields a function that times one request, and the MB by which the first made the server grow.
+    """
 
-    request = request_of(size)
+    def message(size: int, seed: int) -> bytes:
+        feed = floats(1, size, seed=seed)
+        return inference("m", feed, binary=binary, parameters={"binary_data_output": binary}).on_the_wire()
+
+    def mean_seconds() -> float:
+        with Connection(server.port) as connection:
+            connection.exchange(messages[-1])  # the kernel widens a new connection's buffers as it goes
+            return statistics.mean(connection.exchange(each) for each in messages)
+
+    messages = [message(size, seed) for seed in range(ECHOES)]
     with serving({"m": Chain().add("Neg").model(["L"], ["L"]).SerializeToString()}) as server:
-        request_of(1).send(server.http)
-        growth = peak_growth_mb(family(server.process.pid), partial(request.send, server.http))
-        replies = (request.send(server.http) for _ in range(rounds))
-        return statistics.median(reply.elapsed.total_seconds() for reply in replies), growth
+        with Connection(server.port) as first:
+            first.exchange(message(1, 0))
+            growth = peak_growth_mb(family(server.process.pid), partial(first.exchange, messages[0]))
+        yield mean_seconds, growth
 
 
 def scaling(options: Namespace) -> Iterator[Figure]:
     for form, size in (("JSON", 200_000), ("binary", 1_000_000)):
-        small, large = (cost_of_echo(size * times, form == "binary", options.rounds) for times in (1, 10))
-        for what, unit, before, after in zip(("time", "memory"), ("s", "MB"), small, large, strict=True):
-            label, detail = f"ten times the request, {form}: {what}", f"{after:.3g} and {before:.3g} {unit}"
-            yield Figure(label, ratio(after, before), "at most", 12, detail=detail)
+        with (
+            echo(size, form == "binary") as (time_small, small_mb),
+            echo(10 * size, form == "binary") as (time_large, large_mb),
+        ):
+            seconds = take_turns({"small": time_small, "large": time_large}, 2 * options.rounds + 1)
+        small_ms, large_ms = (1000 * statistics.median(each) for each in seconds.values())
+        for what, unit, small, large in (
+            ("time", "ms", small_ms, large_ms),
+            ("memory", "MB", small_mb, large_mb),
+        ):
+            label, detail = f"ten times the request, {form}: {what}", f"{large:.1f} and {small:.1f} {unit}"
+            yield Figure(label, ratio(large, small), "at most", 12, detail=detail)
 
 
 def crowd(options: Namespace) -> Iterator[Figure]:
+    traffic = traffic_for("m0", rows("mlp"))
+
     def sample_without(other: Server, server: Server) -> Sample:
         with suspended(other.process.pid):  # or the idle models' cost would fall on both sides
-            result = sample(server, [small_request()], 64, options.seconds)
+            result = sample(server, traffic, 64, options.seconds)
         settle(other.process.pid)
         return result
 
@@ -132,11 +162,10 @@ def upload(_: Namespace) -> Iterator[Figure]:
 def stored(_: Namespace) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         with Server(folder) as writer:
-            writer.upload("m0", SMALL_MODEL)
-        fill_store(str(writer.store), "m0", LOADED_AT_START)
+            fill_store(writer, SMALL_MODEL, range(LOADED_AT_START))
         with Server(folder) as server:
             few = seconds_to_ready(server)
-        fill_store(str(writer.store), "m0", 1000)
+            fill_store(server, SMALL_MODEL, range(LOADED_AT_START, 1000))
         with Server(folder) as server:
             many, percent = seconds_to_ready(server), idle_percent(server)
     label = f"1,000 stored models: time to ready, against {LOADED_AT_START}"
@@ -165,7 +194,7 @@ def lengths(_: Namespace) -> Iterator[Figure]:
 
         def after(some: list[int]) -> tuple[float, float]:
             for size in some:
-                inference("m", floats(1, size, 8), binary=True).send(server.http)
+                inference("m", floats(1, size, 8, seed=size), binary=True).send(server.http)
             return resources(server)
 
         yield from levelling("2,000 lengths, against 500", after(sizes[:500]), after(sizes[500:]))

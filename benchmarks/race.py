@@ -1,81 +1,109 @@
-"""Races opserve against Triton, mosec, MLServer and the bare runtime. Exits with 1 if a target is missed.
+"""Races opserve against Triton, mosec and the bare runtime. Exits with 1 if a target is missed.
 
-    python benchmarks/race.py [--contestants opserve mosec] [--workloads mlp]
+    python benchmarks/race.py [--triton-backend FOLDER]
+    python benchmarks/race.py --contestants opserve mosec --workloads mlp --connections 64
 
 docs/performance.md has the method.
 """
 
+import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
-from harness.load import medians
 from harness.models import add_home_option
+from harness.samples import worst
 from harness.targets import make_parser, show
 from racing.answers import ContestantError
 from racing.chart import svg
-from racing.contestants import CONTESTANTS, Peer
+from racing.contestants import CONTESTANTS, NATIVE, NATIVE_LIBRARY, TITLES, Peer, line_up
+from racing.heats import Heat, run_heats
 from racing.launch import install
-from racing.results import Heat, all_figures, markdown
 from racing.search import best
-from racing.workloads import CONNECTIONS, WORKLOADS, Configuration, Workload
+from racing.tables import NATIVE_ABSENT, markdown
+from racing.targets import all_figures
+from racing.workloads import CONNECTIONS, WORKLOADS
 
-
-def run_heat(
-    workload: Workload, connections: int, configurations: Mapping[str, Configuration], options: Namespace
-) -> Heat:
-    with ExitStack() as stack:
-        sides = {}
-        for name, configuration in configurations.items():
-            sampler = stack.enter_context(CONTESTANTS[name].running(options.home, workload, configuration))
-            sampler(connections, 1)  # warms up
-            sides[name] = partial(sampler, connections, options.seconds)
-        heat = Heat(workload.name, connections, medians(sides, options.rounds), configurations)
-    for name, sample in heat.samples.items():
-        print(f"{heat}: {CONTESTANTS[name].title}: {sample}", file=sys.stderr)
-    return heat
+BACKEND_HINT = "Give its folder in --triton-backend or RACE_TRITON_BACKEND."
 
 
 def race(options: Namespace) -> Iterator[Heat]:
-    contestants = [contestant for name, contestant in CONTESTANTS.items() if name in options.contestants]
+    home, contestants = options.home, line_up(options.contestants, options.triton_backend)
     for contestant in contestants:
         if isinstance(contestant, Peer):
-            install(options.home, contestant.name, contestant.requirements)
+            install(home, contestant.program, contestant.requirements)
     for workload in (WORKLOADS[name] for name in options.workloads):
-        found = {
-            contestant.name: best(options.home, contestant, workload, afresh=options.search)
-            for contestant in contestants
-            if contestant.enters(workload)
-        }
-        if found:
-            for connections in CONNECTIONS:
-                yield run_heat(
-                    workload, connections, {name: found[name][connections] for name in found}, options
+        for connections in sorted(set(options.connections)):
+            entries = {
+                contestant: best(home, contestant, workload, connections, afresh=options.search)
+                for contestant in contestants
+                if contestant.enters(workload)
+            }
+            if entries and not options.search_only:
+                yield from run_heats(
+                    home,
+                    workload,
+                    connections,
+                    entries,
+                    rounds=options.rounds,
+                    seconds=options.seconds,
+                    fixed_rate=options.fixed_rate and connections > 1,
                 )
 
 
-def main() -> int:
-    parser = make_parser(__doc__, rounds=3, seconds=3)
+def report(heat: Heat) -> Heat:
+    for name, samples in heat.samples.items():
+        poorest = f"at worst {worst(samples).rate:,.0f}/s, p99 {worst(samples).p99_ms:.2f} ms"
+        print(f"{heat}: {TITLES[name]}: {heat.median(name)}; {poorest}", file=sys.stderr)
+    return heat
+
+
+def parse_options() -> Namespace:
+    parser = make_parser(__doc__, rounds=3, seconds=2)
     add_home_option(parser)
-    for flag, choices in (("--contestants", CONTESTANTS), ("--workloads", WORKLOADS)):
-        parser.add_argument(flag, nargs="+", choices=choices, default=list(choices), help="default: all")
-    parser.add_argument("--search", action="store_true", help="search again for the best configurations")
-    parser.add_argument("--output", type=Path, help="the folder for race.md and race.svg (default: --home)")
+    add = parser.add_argument
+    add(
+        "--triton-backend",
+        type=lambda text: Path(text).resolve(),
+        default=os.environ.get("RACE_TRITON_BACKEND") or None,
+        metavar="FOLDER",
+        help=f"holds {NATIVE_LIBRARY}, Triton's native ONNX back end (default: $RACE_TRITON_BACKEND)",
+    )
+    add("--contestants", nargs="+", choices=CONTESTANTS, help="default: opserve, a Triton, mosec and bare")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
+    add("--connections", nargs="+", type=int, choices=CONNECTIONS, default=CONNECTIONS, help="default: both")
+    add("--no-fixed-rate", dest="fixed_rate", action="store_false", help="measure only top rates")
+    add("--search", action="store_true", help="search again for the best configurations")
+    add("--search-only", action="store_true", help="find the configurations, and do not race")
+    add("--output", type=Path, help="the folder for race.md and race.svg (default: --home)")
     options = parser.parse_args()
+    if options.triton_backend and not (options.triton_backend / NATIVE_LIBRARY).exists():
+        parser.error(f"{options.triton_backend} holds no {NATIVE_LIBRARY}.")
+    if NATIVE in (options.contestants or ()) and not options.triton_backend:
+        parser.error(f"{NATIVE} needs Triton's native ONNX back end. {BACKEND_HINT}")
+    return options
+
+
+def main() -> int:
+    options = parse_options()
     output = options.output or options.home
     for folder in (options.home, output):
         folder.mkdir(parents=True, exist_ok=True)
+    if not options.triton_backend:
+        print(f"Triton's native ONNX back end is absent. {BACKEND_HINT}", file=sys.stderr)
 
     try:
-        heats = list(race(options))
+        heats = [report(heat) for heat in race(options)]
     except ContestantError as error:
         sys.exit(str(error))
+    if options.search_only:
+        return 0
     (output / "race.md").write_text(markdown(heats, options.rounds, options.seconds))
     (output / "race.svg").write_text(svg(heats))
     print(f"Wrote race.md and race.svg in {output}", file=sys.stderr)
+    if not any(NATIVE in heat.samples for heat in heats):
+        print(NATIVE_ABSENT)
     return show(all_figures(heats))
 
 

@@ -10,7 +10,10 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from harness.load import Request, medians, take_turns, wrk
+from harness.load import wrk
+from harness.models import floats
+from harness.requests import Traffic, nested_lists
+from harness.samples import medians, take_turns
 
 # isort: split
 from deploy.ray_cluster import RayCluster
@@ -18,11 +21,11 @@ from support.servers import Server
 from support.versions import times
 
 ROUNDS = SECONDS = 3
-REQUEST = Request("/models/m/infer", b'{"inputs": {"x": [[1, 2]]}}')
+TRAFFIC = Traffic(nested_lists("m", {"x": floats(1, 2, seed=seed)["input"]}) for seed in range(4096))
 
 
 def compare(urls, connections):
-    sides = {url: partial(wrk, url, [REQUEST], connections, SECONDS) for url in urls}
+    sides = {url: partial(wrk, url, TRAFFIC, connections, SECONDS) for url in urls}
     take_turns(sides, 1)  # warms up
     samples = medians(sides, ROUNDS).values()
     if errors := sum(sample.errors for sample in samples):

@@ -52,7 +52,7 @@ def delays(writer, replica):
 def measure(kind, location, folder):
     with Server(folder, "--store", location, "--max-loaded", 4) as writer:
         writer.upload("m", times(1))
-        fill_store(location, "m", MODELS)
+        fill_store(writer, times(1).SerializeToString(), range(1, MODELS))
         began = time.monotonic()
         with Server(folder, "--store", location) as replica:
             start = time.monotonic() - began

@@ -1,60 +1,87 @@
-"""What sampling op timings costs: throughput with it, as a ratio of throughput without.
+"""What sampling op timings costs, with a 95% interval. Exits with 1 unless all of that is under 2%.
 
-    python benchmarks/timings_overhead.py [--models mlp minilm] [--rounds 30]
+    python benchmarks/timings_overhead.py [--models mlp minilm] [--control]
 
-Two servers hold the same models and take turns under wrk, in alternating order, so that a machine
-whose speed drifts treats both alike. Run it on an idle machine, and believe the interval.
+A server with sampling and one without do the same short bursts of work in turn, so that a machine whose speed
+drifts treats both alike. Two processes never run equally fast, so the pair is replaced several times.
 """
 
 import math
-import statistics
 import sys
-import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 
-from harness.load import inference, take_turns
-from harness.models import add_home_option, model_file, one_row
-from harness.servers import sample
-from harness.targets import make_parser
+import numpy as np
+from scipy import stats
+
+from harness.arrivals import burst
+from harness.models import add_home_option, model_file, rows
+from harness.requests import Traffic
+from harness.samples import take_turns
+from harness.servers import sample, serving, traffic_for
+from harness.targets import Figure, make_parser, show
 from support.servers import Server
 
-
-def compare(servers, model, options):
-    for server in servers.values():
-        server.upload(model, model_file(options.home, model).read_bytes())
-    request = inference(model, one_row(model))
-    load = partial(sample, requests=[request], connections=options.connections, seconds=options.seconds)
-    samples = take_turns(
-        {side: partial(load, server) for side, server in servers.items()}, options.rounds + 1
-    )
-    if errors := sum(each.errors for side in samples.values() for each in side):
-        sys.exit(f"{errors} requests failed.")
-    on, off = ([each.rate for each in samples[side][1:]] for side in ("on", "off"))  # after a warm-up
-    ratios = [a / b for a, b in zip(on, off, strict=True)]
-    margin = 2 * statistics.stdev(ratios) / math.sqrt(len(ratios))
-    runs = servers["on"].http.get(f"/models/{model}/timings").json()["runs"]
-    print(
-        f"{model}: {statistics.mean(on):,.0f} requests a second with sampling ({runs} runs in the window) "
-        f"and {statistics.mean(off):,.0f} without; ratio {statistics.mean(ratios):.3f} +- {margin:.3f} (95%)"
-    )
+# Requests in a burst, and the connections that carry them. A shorter burst sees less of the drift.
+BURSTS = {"mlp": (512, 64), "minilm": (8, 8)}
 
 
-def main():
-    parser = make_parser(__doc__, rounds=30, seconds=2)
-    add_home_option(parser)
-    parser.add_argument("--models", nargs="+", choices=["mlp", "minilm", "image"], default=["mlp", "minilm"])
-    parser.add_argument("--connections", type=int, default=64)
-    options = parser.parse_args()
+def seconds_for(server: Server, traffic: Traffic, model: str) -> float:
+    outcomes = burst(server.url, traffic, *BURSTS[model])
+    if outcomes.errors:
+        sys.exit(f"{outcomes.errors} requests failed.")
+    return outcomes.seconds
 
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        tempfile.TemporaryDirectory() as other_folder,
-        Server(folder) as on,
-        Server(other_folder, env={"OPSERVE_SAMPLE_TIMINGS": "false"}) as off,
-    ):
-        for model in options.models:
-            compare({"on": on, "off": off}, model, options)
+
+def one_pair(model: str, turn: int, options: Namespace) -> np.ndarray:
+    """A row for each burst: the seconds with sampling, and without."""
+    traffic = traffic_for(model, rows(model, 1024))
+    settings = {"on": "false" if options.control else "true", "off": "false"}
+    with ExitStack() as stack:
+        servers = {}
+        for side in sorted(settings, reverse=bool(turn % 2)):
+            files, env = {model: model_file(options.home, model)}, {"OPSERVE_SAMPLE_TIMINGS": settings[side]}
+            servers[side] = stack.enter_context(serving(files, env=env))
+            sample(
+                servers[side], traffic, BURSTS[model][1], 1
+            )  # warms up, and passes the first runs' profiles
+        sides = {side: partial(seconds_for, server, traffic, model) for side, server in servers.items()}
+        found, deadline = [], time.monotonic() + options.seconds
+        while time.monotonic() < deadline:
+            seconds = take_turns(sides, 2)
+            found += zip(seconds["on"], seconds["off"], strict=True)
+        if not options.control and not servers["on"].http.get(f"/models/{model}/timings").json()["runs"]:
+            sys.exit("No run was sampled.")
+    return np.array(found)
+
+
+def margin(values: np.ndarray) -> float:
+    """Half of the 95% interval of their mean."""
+    return float(stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / math.sqrt(len(values)))
+
+
+def figures(options: Namespace) -> Iterator[Figure]:
+    for model in options.models:
+        pairs = [one_pair(model, turn, options) for turn in range(options.rounds)]
+        # Means and not medians, because the cost falls on the few bursts that hold a sampled run.
+        costs = [100 * (on - off) / off.mean() for on, off in (pair.T for pair in pairs)]
+        bursts = np.concatenate(costs)
+        cost, spread = float(bursts.mean()), margin(bursts)
+        means = ", ".join(f"{each.mean():.1f}" for each in costs)
+        detail = (
+            f"{cost:.2f} +- {spread:.2f}% over {len(bursts)} pairs of bursts; by pair of servers: {means}"
+        )
+        yield Figure(
+            f"{model}: cost of sampled timings, top of the interval", cost + spread, "under", 2, "%", detail
+        )
 
 
 if __name__ == "__main__":
-    main()
+    parser = make_parser(__doc__, rounds=4, seconds=15)
+    add_home_option(parser)
+    parser.add_argument("--models", nargs="+", choices=BURSTS, default=list(BURSTS), help="default: all")
+    parser.add_argument("--control", action="store_true", help="sample on neither side, to see the noise")
+    sys.exit(show(figures(parser.parse_args())))

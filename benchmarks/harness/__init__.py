@@ -13,7 +13,7 @@ os.environ.update(
     ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", OTEL_SDK_DISABLED="true", DO_NOT_TRACK="1"
 )
 
-# wrk inherits this limit, and an overload takes more than the usual 1,024 connections.
+# The load generators inherit this limit, and an overload takes more than the usual 1,024 connections.
 _, _most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (_most_files, _most_files))
 

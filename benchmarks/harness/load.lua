@@ -1,22 +1,32 @@
--- Arguments: the mean pause before a request in ms, then files that each hold one whole HTTP request.
-local requests, pause = {}, 0
+-- Arguments: a file of requests from requests.py, and 16 characters with which this run's ids begin.
+local requests, prefix, sent = {}, "", 0
 
--- wrk calls request() and delay() only if they exist once init() has run, and a call costs CPU.
+local function split(text, separator)
+  local pieces, start = {}, 1
+  while true do
+    local first, last = text:find(separator, start, true)
+    pieces[#pieces + 1] = text:sub(start, (first or 0) - 1)
+    if not first then return pieces end
+    start = last + 1
+  end
+end
+
 function init(arguments)
-  pause = tonumber(arguments[1])
-  for i = 2, #arguments do
-    local file = assert(io.open(arguments[i], "rb"))
-    requests[i - 1] = file:read("*a")
-    file:close() -- wrk's event loop has room for only a few descriptors beyond its connections
+  local file = assert(io.open(arguments[1], "rb"))
+  for line in file:lines() do
+    local size, id = line:match("(%d+) (%S+)")
+    local message = file:read(tonumber(size))
+    requests[#requests + 1] = id == "-" and { message } or split(message, id)
   end
-  if #requests == 1 then
-    wrk.format = function() return requests[1] end
-  else
-    request = function() return requests[math.random(#requests)] end
-  end
-  if pause > 0 then
-    delay = function() return math.random(0, 2 * pause) end
-  end
+  file:close() -- wrk's event loop has room for only a few descriptors beyond its connections
+  prefix = arguments[2]
+end
+
+function request()
+  local pieces = requests[sent % #requests + 1]
+  sent = sent + 1
+  if #pieces == 1 then return pieces[1] end
+  return table.concat(pieces, string.format("%s%016x", prefix, sent))
 end
 
 function done(summary, latency)

@@ -1,9 +1,10 @@
 """The models that benchmarks serve, and input for them."""
 
 import argparse
+import functools
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,9 @@ from harness import ROOT
 
 Feed = dict[str, np.ndarray]
 Shape = Sequence[int | str]
+
+FOREST_FEATURES = 30
+SMALL_MODELS = tuple(f"mlp{number}" for number in range(1, 21))  # each has weights of its own
 
 
 def add_home_option(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +34,8 @@ def add_home_option(parser: argparse.ArgumentParser) -> None:
 class Chain:
     """A model whose every node reads the one before, with seeded random weights."""
 
-    def __init__(self) -> None:
-        self._random = np.random.default_rng(0)
+    def __init__(self, seed: int = 0) -> None:
+        self._random = np.random.default_rng(seed)
         self._nodes: list[onnx.NodeProto] = []
         self._weights: list[onnx.TensorProto] = []
 
@@ -56,8 +60,24 @@ class Chain:
         return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
 
 
-def mlp() -> onnx.ModelProto:
-    return Chain().dense(64, 256).add("Relu").dense(256, 256).add("Relu").dense(256, 10).model([64], [10])
+def mlp(seed: int = 0) -> onnx.ModelProto:
+    hidden = Chain(seed).dense(64, 256).add("Relu").dense(256, 256).add("Relu")
+    return hidden.dense(256, 10).model([64], [10])
+
+
+def forest() -> onnx.ModelProto:
+    """Its probabilities are a tensor and not the exporter's usual list of maps, which Triton cannot serve."""
+    # These take seconds to import, and are needed once.
+    from skl2onnx import convert_sklearn
+    from skl2onnx.common.data_types import FloatTensorType
+    from sklearn.ensemble import RandomForestClassifier
+
+    random = np.random.default_rng(0)
+    table = random.random((2000, FOREST_FEATURES), np.float32)
+    classes = ((table - 0.5) @ random.standard_normal((FOREST_FEATURES, 3))).argmax(axis=1)
+    trees = RandomForestClassifier(n_estimators=100, max_depth=10, random_state=0).fit(table, classes)
+    inputs = [("input", FloatTensorType([None, FOREST_FEATURES]))]
+    return convert_sklearn(trees, initial_types=inputs, options={"zipmap": False}, target_opset=17)
 
 
 def image() -> onnx.ModelProto:
@@ -82,13 +102,22 @@ def lookup_table(megabytes: int) -> onnx.ModelProto:
     return model
 
 
+MAKERS: dict[str, Callable[[], onnx.ModelProto]] = {
+    "mlp": mlp,
+    "minilm": minilm,
+    "image": image,
+    "forest": forest,
+    **{name: functools.partial(mlp, seed) for seed, name in enumerate(SMALL_MODELS, start=1)},
+}
+
+
 def model_file(home: Path, name: str) -> Path:
     """HOME/models/NAME/1/model.onnx, made or downloaded on first use."""
     path = home / "models" / name / "1" / "model.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(".partial")
-        partial.write_bytes({"mlp": mlp, "minilm": minilm, "image": image}[name]().SerializeToString())
+        partial.write_bytes(MAKERS[name]().SerializeToString())
         partial.rename(path)
     return path
 
@@ -106,4 +135,8 @@ def tokens(length: int, seed: int = 0) -> Feed:
 def one_row(name: str, seed: int = 0) -> Feed:
     if name == "minilm":
         return tokens(32, seed)
-    return floats(1, *{"mlp": (64,), "image": (3, 224, 224)}[name], seed=seed)
+    return floats(1, *{"forest": (FOREST_FEATURES,), "image": (3, 224, 224)}.get(name, (64,)), seed=seed)
+
+
+def rows(name: str, count: int = 4096) -> Iterator[Feed]:
+    return (one_row(name, seed) for seed in range(count))

@@ -1,14 +1,18 @@
 """What a process uses, together with everything that it has started."""
 
+import mmap
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 MB = 1e6
+PRESENT_AND_NOT_PRIVATE = np.uint64(1 << 63 | 1 << 61)  # bits of an entry in /proc/PID/pagemap
 
 
 def family(pid: int) -> list[psutil.Process]:
@@ -26,6 +30,33 @@ def total(pid: int, read: Callable[[psutil.Process], float]) -> float:
 
 def pss_mb(pid: int) -> float:
     return total(pid, lambda process: process.memory_full_info().pss) / MB
+
+
+def file_pages(pid: int) -> set[tuple[str, str, int]]:
+    """The device, inode and position of each page of a file, or of shared memory, that a process holds."""
+    pages: set[tuple[str, str, int]] = set()
+    with Path(f"/proc/{pid}/pagemap").open("rb", buffering=0) as pagemap:
+        for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+            addresses, _, offset, device, inode = line.split()[:5]
+            if inode != "0":
+                start, end, first = (
+                    int(text, 16) // mmap.PAGESIZE for text in (*addresses.split("-"), offset)
+                )
+                entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * (end - start), 8 * start), np.uint64)
+                held = np.flatnonzero(entries & PRESENT_AND_NOT_PRIVATE == PRESENT_AND_NOT_PRIVATE)
+                pages.update((device, inode, first + position) for position in held.tolist())
+    return pages
+
+
+def unshared_mb(pid: int) -> float:
+    """What the PSS would be if no other process had the same libraries loaded, as the benchmark has."""
+
+    def anonymous(process: psutil.Process) -> float:
+        rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+        return 1024 * int(re.findall(r"Pss_Anon:\s*(\d+)", rollup)[0])
+
+    pages = set().union(*(file_pages(process.pid) for process in family(pid)))
+    return (total(pid, anonymous) + len(pages) * mmap.PAGESIZE) / MB
 
 
 def busy_cores(pid: int, seconds: float) -> float:

@@ -12,23 +12,25 @@ COMPARISONS = {"at least": operator.ge, "at most": operator.le, "under": operato
 @dataclass(frozen=True)
 class Figure:
     label: str
-    value: float
+    value: float | None  # None if it could not be measured, which is not a miss
     bound: Literal["at least", "at most", "under"]
     target: float
     unit: str = "x"
     detail: str = ""
 
     @property
-    def met(self) -> bool:
-        return bool(COMPARISONS[self.bound](self.value, self.target))
+    def missed(self) -> bool:
+        return self.value is not None and not COMPARISONS[self.bound](self.value, self.target)
 
     def cells(self) -> list[str]:
-        value = f"{self.value:,}" if isinstance(self.value, int) else f"{self.value:,.2f}"
         target = f"{self.bound} {self.target:g}"
-        return [self.label, f"{value} {self.unit}".strip(), target, "met" if self.met else "MISSED"]
+        if self.value is None:
+            return [self.label, "", target, "not measured"]
+        value = f"{self.value:,}" if isinstance(self.value, int) else f"{self.value:,.2f}"
+        return [self.label, f"{value} {self.unit}".strip(), target, "MISSED" if self.missed else "met"]
 
     def __str__(self) -> str:
-        line = "{:<64}{:>13}   {:<15}{:<8}".format(*self.cells())
+        line = "{:<72}{:>11}   {:<15}{:<6}  ".format(*self.cells())
         return (line + self.detail).rstrip()
 
 
@@ -46,21 +48,29 @@ def show(figures: Iterable[Figure]) -> int:
     status = 0
     for figure in figures:
         print(figure, flush=True)
-        status |= not figure.met
+        status |= figure.missed
     return status
 
 
-def make_parser(description: str | None, *, rounds: int, seconds: int) -> argparse.ArgumentParser:
-    def positive(text: str) -> int:
-        if int(text) < 1:
-            raise ValueError(text)
-        return int(text)
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
 
+
+def make_parser(
+    description: str | None, *, rounds: int | None = None, seconds: int | None = None
+) -> argparse.ArgumentParser:
+    """It has each option that is given a default."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--rounds", type=positive, default=rounds, help="default: %(default)s")
-    parser.add_argument("--seconds", type=positive, default=seconds, help="a sample (default: %(default)s)")
+    if rounds:
+        parser.add_argument("--rounds", type=positive, default=rounds, help="default: %(default)s")
+    if seconds:
+        parser.add_argument(
+            "--seconds", type=positive, default=seconds, help="a sample (default: %(default)s)"
+        )
     return parser
 
 

@@ -1,4 +1,4 @@
-"""A workload's requests, and the check that a server answers them as the bare runtime does."""
+"""The check that a server answers a workload's requests as the bare runtime does."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -7,12 +7,13 @@ from pathlib import Path
 import httpx
 import numpy as np
 
-from harness.load import Request, inference
-from harness.models import model_file, one_row
-from racing.bare import open_session
+from harness.requests import Traffic
+from racing.bare import open_sessions
 from racing.workloads import Workload
 
-DIFFERENT_REQUESTS = 8
+CHECKED_REQUESTS = 8
+
+Outputs = dict[str, np.ndarray]
 
 
 class ContestantError(Exception):
@@ -20,25 +21,36 @@ class ContestantError(Exception):
 
 
 @functools.cache
-def questions(home: Path, workload: Workload) -> list[tuple[Request, np.ndarray]]:
-    session = open_session(model_file(home, workload.model), threads=1)
-    feeds = (one_row(workload.model, seed) for seed in range(DIFFERENT_REQUESTS))
-    return [
-        (inference(workload.model, feed, binary=workload.binary), session.run(None, feed)[0])
-        for feed in feeds
-    ]
+def right_answers(home: Path, workload: Workload) -> list[Outputs]:
+    sessions, answers = open_sessions(home, workload, threads=1), []
+    for model, feed in workload.calls(CHECKED_REQUESTS):
+        names = [output.name for output in sessions[model].get_outputs()]
+        answers.append(dict(zip(names, sessions[model].run(names, feed), strict=True)))
+    return answers
 
 
-def verify(url: str, home: Path, workload: Workload) -> None:
+def outputs_of(reply: httpx.Response) -> Outputs:
+    outputs = reply.json()["outputs"]
+    if isinstance(outputs, dict):  # from opserve's own route
+        return {name: np.array(values) for name, values in outputs.items()}
+    return {output["name"]: np.reshape(output["data"], output["shape"]) for output in outputs}
+
+
+def agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    """Triton and MLServer give a row's single value, such as a label, an axis of its own."""
+    found, expected = np.atleast_2d(found, expected)
+    return found.shape == expected.shape and np.allclose(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def verify(url: str, traffic: Traffic, home: Path, workload: Workload) -> None:
     """Sends different requests at once, so that a server that mixes up a batch is caught."""
-    requests, answers = zip(*questions(home, workload), strict=True)
+    requests = traffic.requests[:CHECKED_REQUESTS]
     with httpx.Client(base_url=url, trust_env=False) as client, ThreadPoolExecutor(len(requests)) as pool:
         try:
             replies = list(pool.map(lambda request: request.send(client), requests))
         except httpx.HTTPError as error:
             raise ContestantError(f"A request to {url} failed: {error}") from error
-    for reply, expected in zip(replies, answers, strict=True):
-        output = reply.json()["outputs"][0]
-        found = np.reshape(output["data"], output["shape"])
-        if found.shape != expected.shape or not np.allclose(found, expected, rtol=1e-3, atol=1e-4):
+    for reply, expected in zip(replies, right_answers(home, workload), strict=True):
+        found = outputs_of(reply)
+        if found.keys() != expected.keys() or not all(agree(found[name], expected[name]) for name in found):
             raise ContestantError(f"An answer from {reply.url} differs from the bare runtime's.")

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 
-from racing.contestants import CONTESTANTS
-from racing.results import TARGETS, Heat, number
-from racing.workloads import CONNECTIONS
+from racing.contestants import TITLES
+from racing.heats import Heat
+from racing.tables import number
+from racing.targets import rivals
 
 # Mid tones on no background, because a page's theme need not be the one that the browser reports.
 GREY, BLUE = "#7a828c", "#2f81f7"
-PANEL_WIDTH, NAME_WIDTH, BAR_WIDTH, LINE = 380, 92, 210, 20
+PANEL_WIDTH, NAME_WIDTH, BAR_WIDTH, LINE = 390, 102, 210, 20
 
 
 def rates(heat: Heat) -> dict[str, float]:
     """The bare runtime would dwarf the servers, so it is drawn only where it is the yardstick."""
-    _, rivals = TARGETS[heat.key]
-    return {name: sample.rate for name, sample in heat.samples.items() if name != "bare" or name in rivals}
+    drawn = (name for name in heat.samples if name != "bare" or name in rivals(heat))
+    return {name: heat.median(name).rate for name in drawn}
 
 
 def panel(heat: Heat, left: int, top: int) -> Iterator[str]:
@@ -24,15 +25,16 @@ def panel(heat: Heat, left: int, top: int) -> Iterator[str]:
         x, y, width = left + NAME_WIDTH, top + line * LINE, round(BAR_WIDTH * rate / longest)
         colour, opacity = (BLUE, 1) if name == "opserve" else (GREY, 0.55)
         yield (
-            f'<g fill="{colour}"><text x="{left}" y="{y}">{CONTESTANTS[name].title}</text>'
+            f'<g fill="{colour}"><text x="{left}" y="{y}">{TITLES[name]}</text>'
             f'<rect x="{x}" y="{y - 11}" width="{width}" height="13" rx="2" opacity="{opacity}"/>'
             f'<text x="{x + width + 6}" y="{y}">{number(rate)}</text></g>'
         )
 
 
 def svg(heats: Sequence[Heat]) -> str:
-    """`heats` holds each workload at every number of connections, in order."""
-    title, columns = "Requests a second; longer is better", len(CONNECTIONS)
+    """A row for each workload, and a column for each number of connections."""
+    heats = [heat for heat in heats if not heat.arrival_rate]
+    title, columns = "Requests a second; longer is better", len({heat.connections for heat in heats}) or 1
     parts, top = [f"<title>{title}</title>", f'<text y="14">{title}</text>'], 44
     for start in range(0, len(heats), columns):
         for column, heat in enumerate(heats[start : start + columns]):

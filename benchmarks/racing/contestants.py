@@ -1,21 +1,21 @@
-"""Who races, and how each is started and sampled."""
+"""Who races, and how each is started."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.load import Sample, wrk
-from harness.models import model_file, one_row
-from harness.processes import settle
+from harness.models import model_file
 from harness.servers import serving
-from racing.answers import questions, verify
-from racing.bare import open_session, run_for
+from racing.bare import make_batches, open_sessions
 from racing.launch import launched
-from racing.workloads import Configuration, Workload, candidates
+from racing.routes import Route, mosec_route, opserve_route, protocol_route, traffic
+from racing.samplers import BareSampler, Sampler, over_http
+from racing.workloads import CORES, Configuration, Workload, candidates
 
-Sampler = Callable[[int, int], Sample]  # takes connections and seconds
+NATIVE = "triton-native"
+NATIVE_LIBRARY = "libtriton_onnxruntime.so"
 
 
 @dataclass(frozen=True)
@@ -30,26 +30,14 @@ class Contestant(ABC):
     @abstractmethod
     def candidates(self, workload: Workload, connections: int) -> set[Configuration]: ...
 
+    def variations(self, best: Configuration, connections: int) -> set[Configuration]:
+        """Further settings, which are tried only on the best candidate."""
+        return set()
+
     @abstractmethod
     def running(
         self, home: Path, workload: Workload, configuration: Configuration
     ) -> AbstractContextManager[Sampler]: ...
-
-
-@contextmanager
-def over_http(url: str, pid: int, home: Path, workload: Workload) -> Iterator[Sampler]:
-    """Verifies the server's answers before and after it is sampled."""
-
-    def sample(connections: int, seconds: int) -> Sample:
-        request, _ = questions(home, workload)[0]
-        result = wrk(url, [request], connections, workload.seconds(connections, seconds))
-        settle(pid)
-        return result
-
-    verify(url, home, workload)
-    settle(pid)
-    yield sample
-    verify(url, home, workload)
 
 
 class Bare(Contestant):
@@ -58,25 +46,42 @@ class Bare(Contestant):
 
     @contextmanager
     def running(self, home: Path, workload: Workload, configuration: Configuration) -> Iterator[Sampler]:
-        callers, threads, batch = configuration
-        session, row = open_session(model_file(home, workload.model), threads), one_row(workload.model)
-        yield lambda _, seconds: run_for(session, row, callers, batch, seconds)
+        sessions = open_sessions(home, workload, configuration.threads)
+        yield BareSampler(make_batches(sessions, workload, configuration.batch), configuration)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Peer(Contestant):
-    requirements: tuple[str, ...] = ()
+    program: str  # names its environment, and its file in peers/
+    requirements: tuple[str, ...]
+    route: Route = protocol_route
+    backend: Path | None = None
 
     def candidates(self, workload: Workload, connections: int) -> set[Configuration]:
         return candidates(workload, connections, workload.peer_batches)
 
     @contextmanager
     def running(self, home: Path, workload: Workload, configuration: Configuration) -> Iterator[Sampler]:
+        load = traffic(workload, self.route)
         with (
-            launched(home, self.name, workload, configuration) as (url, pid),
-            over_http(url, pid, home, workload) as sampler,
+            launched(home, self.program, workload, configuration, load.requests[0], self.backend) as (
+                url,
+                pid,
+            ),
+            over_http(url, pid, home, workload, load) as sampler,
         ):
             yield sampler
+
+
+@dataclass(frozen=True, kw_only=True)
+class Triton(Peer):
+    takes_binary: bool = True
+    program: str = "triton"
+    requirements: tuple[str, ...] = ("nvidia-pytriton==0.7.0",)
+
+    def variations(self, best: Configuration, connections: int) -> set[Configuration]:
+        """Its eight HTTP threads can be too many for a small machine."""
+        return {best._replace(http_threads=count) for count in (1, CORES) if connections > 1}
 
 
 class Opserve(Contestant):
@@ -87,9 +92,10 @@ class Opserve(Contestant):
 
     @contextmanager
     def running(self, home: Path, workload: Workload, configuration: Configuration) -> Iterator[Sampler]:
+        load = traffic(workload, opserve_route)
         with (
-            serving({workload.model: model_file(home, workload.model)}) as server,
-            over_http(server.url, server.process.pid, home, workload) as sampler,
+            serving({model: model_file(home, model) for model in workload.models}) as server,
+            over_http(server.url, server.process.pid, home, workload, load) as sampler,
         ):
             yield sampler
 
@@ -98,11 +104,25 @@ CONTESTANTS = {
     contestant.name: contestant
     for contestant in (
         Opserve("opserve", "opserve", takes_binary=True),
-        Peer("triton", "Triton", takes_binary=True, requirements=("nvidia-pytriton==0.7.0",)),
-        Peer("mosec", "mosec", requirements=("mosec==0.9.8", "orjson")),
-        # MLServer's pool of workers crashes on uvloop 0.24.
-        Peer("mlserver", "MLServer", requirements=("mlserver==1.7.1", "httptools", "uvloop==0.21.0")),
+        Triton(NATIVE, "Native Triton"),
+        Triton("triton-python", "Triton, Python"),
+        Peer("mosec", "mosec", program="mosec", requirements=("mosec==0.9.8", "orjson"), route=mosec_route),
+        Peer(
+            "mlserver",
+            "MLServer",
+            program="mlserver",
+            # Its pool of workers crashes on uvloop 0.24.
+            requirements=("mlserver==1.7.1", "httptools", "uvloop==0.21.0"),
+        ),
         Bare("bare", "Bare runtime"),
     )
 }
+TITLES = {name: contestant.title for name, contestant in CONTESTANTS.items()}
 PEERS = [name for name, contestant in CONTESTANTS.items() if isinstance(contestant, Peer)]
+
+
+def line_up(names: Sequence[str] | None, backend: Path | None) -> list[Contestant]:
+    """Those that are named, or else the usual four. `backend` is the folder of Triton's native back end."""
+    names = names or ["opserve", NATIVE if backend else "triton-python", "mosec", "bare"]
+    known = {**CONTESTANTS, NATIVE: replace(CONTESTANTS[NATIVE], backend=backend)}
+    return [contestant for name, contestant in known.items() if name in names]

@@ -17,7 +17,8 @@ import httpx
 
 from harness.models import model_file
 from harness.processes import family
-from racing.answers import ContestantError, questions
+from harness.requests import Request
+from racing.answers import ContestantError
 from racing.workloads import Configuration, Workload
 
 PROGRAMS = Path(__file__).with_name("peers")
@@ -52,9 +53,8 @@ def check_loopback(name: str, pid: int) -> None:
                 raise ContestantError(f"{name} has a socket on {opened.laddr.ip}, which is not loopback.")
 
 
-def comes_up(process: subprocess.Popen[bytes], url: str, home: Path, workload: Workload) -> bool:
+def comes_up(process: subprocess.Popen[bytes], url: str, request: Request) -> bool:
     """Peers differ in their health routes, and some listen before the model is loaded."""
-    request, _ = questions(home, workload)[0]
     deadline = time.monotonic() + START_SECONDS
     with httpx.Client(base_url=url, trust_env=False) as client:
         while process.poll() is None and time.monotonic() < deadline:
@@ -76,13 +76,19 @@ def stop(process: subprocess.Popen[bytes]) -> None:
 
 @contextmanager
 def launched(
-    home: Path, name: str, workload: Workload, configuration: Configuration
+    home: Path,
+    name: str,
+    workload: Workload,
+    configuration: Configuration,
+    first_request: Request,
+    backend: Path | None,
 ) -> Iterator[tuple[str, int]]:
     """Yields the peer's URL and process id, once it answers."""
     port, spare_port = free_ports()
-    job = {"name": workload.model, "file": str(model_file(home, workload.model)), **configuration._asdict()}
+    files = {model: model_file(home, model) for model in workload.models}
+    job = {"files": files, "backend": backend, **configuration._asdict()}
     job |= {"host": HOST, "port": port, "spare_port": spare_port}
-    environment = {**os.environ, "PEER_JOB": json.dumps(job), "PYTHONPATH": str(PROGRAMS)}
+    environment = {**os.environ, "PEER_JOB": json.dumps(job, default=str), "PYTHONPATH": str(PROGRAMS)}
     command = [home / "venvs" / name / "bin" / "python", PROGRAMS / f"run_{name}.py"]
     url, log_file = f"http://{HOST}:{port}", home / f"{name}.log"
     with tempfile.TemporaryDirectory() as folder, log_file.open("wb") as log:
@@ -91,7 +97,7 @@ def launched(
             command, cwd=folder, env=environment, stdout=log, stderr=log, process_group=0
         )
         try:
-            if not comes_up(process, url, home, workload):
+            if not comes_up(process, url, first_request):
                 raise ContestantError(f"{name} did not start; see {log_file}.")
             check_loopback(name, process.pid)
             yield url, process.pid

@@ -8,10 +8,10 @@ from mlserver.types import InferenceRequest, InferenceResponse
 
 class Runtime(MLModel):
     async def load(self) -> bool:
-        self.model = Model()
+        self.model = Model(self.name)
         return True
 
     async def predict(self, payload: InferenceRequest) -> InferenceResponse:
         result = self.model.run({tensor.name: NumpyCodec.decode_input(tensor) for tensor in payload.inputs})
-        output = NumpyCodec.encode_output(self.model.output, result)
-        return InferenceResponse(model_name=self.name, outputs=[output])
+        outputs = [NumpyCodec.encode_output(name, array) for name, array in result.items()]
+        return InferenceResponse(model_name=self.name, outputs=outputs)

@@ -16,10 +16,12 @@ server = {
     "gzip_enabled": False,
     "parallel_workers": JOB.workers if JOB.workers > 1 else 0,  # 0 runs the model in the server's process
 }
-model = {"name": JOB.name, "implementation": "mlserver_model.Runtime"}
+model = {"implementation": "mlserver_model.Runtime"}
 if JOB.batch > 1:
     model |= {"max_batch_size": JOB.batch, "max_batch_time": BATCH_WINDOW_MS / 1000}
 
 Path("settings.json").write_text(json.dumps(server))
-Path("model-settings.json").write_text(json.dumps(model))
+for name in JOB.files:
+    Path(name).mkdir()
+    Path(name, "model-settings.json").write_text(json.dumps({"name": name, **model}))
 os.execl(Path(sys.executable).with_name("mlserver"), "mlserver", "start", ".")

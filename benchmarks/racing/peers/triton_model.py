@@ -7,10 +7,12 @@ from job import Model
 
 
 class TritonPythonModel:
-    def initialize(self, _: dict[str, str]) -> None:
-        self.model = Model()
+    def initialize(self, arguments: dict[str, str]) -> None:
+        self.model = Model(arguments["model_name"])
 
     def execute(self, requests: list[Any]) -> list[Any]:
         feeds = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
-        results = self.model.run_together(feeds)
-        return [triton.InferenceResponse([triton.Tensor(self.model.output, result)]) for result in results]
+        return [
+            triton.InferenceResponse([triton.Tensor(name, array) for name, array in result.items()])
+            for result in self.model.run_together(feeds)
+        ]
