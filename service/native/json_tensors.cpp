@@ -1,4 +1,4 @@
-// The module opserve.wire._json_tensors; its stub beside the Python sources describes the functions.
+// The module opserve.codecs._json_tensors; its stub beside the Python sources describes the functions.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>

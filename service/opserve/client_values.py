@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from opserve.codecs.binary import read_binary, write_binary
+from opserve.codecs.json_reading import read_tensor, split_json
 from opserve.errors import BadRequest
 from opserve.signature import Port, Signature
 from opserve.values import Array, Values
-from opserve.wire.binary import read_binary, write_binary
-from opserve.wire.json_reading import read_tensor, split_json
 from opserve_ops.datatypes import BY_NUMPY, DATATYPES
 
 

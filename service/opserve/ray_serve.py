@@ -10,13 +10,13 @@ from ray import serve
 from starlette.applications import Starlette
 from starlette.types import Receive, Scope, Send
 
-from opserve.api.app import Gate
-from opserve.api.assembly import assembled
 from opserve.errors import BadRequest
+from opserve.http.app import Gate
+from opserve.http.assembly import assembled
 from opserve.logs import configure_logging
-from opserve.serving.workshop import Workshop
 from opserve.settings import ServerSettings
-from opserve.worker.forks import Forks
+from opserve.supervisor.forks import Forks
+from opserve.supervisor.workshop import Workshop
 
 __all__ = ["app"]
 

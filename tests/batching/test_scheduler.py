@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from opserve.errors import BadRequest, DeadlineExceeded, Unavailable, WorkerDied
-from opserve.serving.batches import Cost, Job
-from opserve.serving.scheduler import MAX_QUEUE_BYTES, Scheduler
+from opserve.inference.batches import Cost, Job
+from opserve.inference.scheduler import MAX_QUEUE_BYTES, Scheduler
+from opserve.ipc.merging import Verdict
 from opserve.settings import ModelSettings
-from opserve.worker.merging import Verdict
 
 MERGES = Verdict(True, "", batched_inputs=frozenset({"x"}), shared_outputs=frozenset({"k_again"}))
 REJECTED, FATAL = -1, -2

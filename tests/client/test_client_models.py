@@ -174,6 +174,6 @@ def test_answers_that_are_not_opserves(tmp_path):
 def test_the_client_imports_neither_the_server_nor_onnx():
     code = "import sys; from opserve import Client; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"fastapi", "uvicorn", "onnx", "onnxruntime", "opserve.api", "opserve.serving"} & set(
+    assert not {"fastapi", "uvicorn", "onnx", "onnxruntime", "opserve.http", "opserve.models"} & set(
         loaded.split()
     )

@@ -220,7 +220,7 @@ def test_the_builder_does_not_import_the_server():
     modules = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
-    assert not {"fastapi", "uvicorn", "opserve.api", "opserve.serving", "opserve.worker"} & set(modules)
+    assert not {"fastapi", "uvicorn", "opserve.http", "opserve.models", "opserve.worker"} & set(modules)
 
 
 def branch(a, b):

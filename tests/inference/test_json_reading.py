@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from opserve.codecs.json_reading import parse_outline, read_tensor, split_json
+from opserve.codecs.json_writing import write_tensor
 from opserve.errors import OpserveError
-from opserve.wire.json_reading import parse_outline, read_tensor, split_json
-from opserve.wire.json_writing import write_tensor
 from opserve_ops.datatypes import BY_NUMPY, DATATYPES
 
 NUMERIC = [datatype.numpy for name, datatype in DATATYPES.items() if name not in ("BYTES", "BF16")]

@@ -5,9 +5,9 @@ import re
 import pytest
 from fastapi.routing import APIRoute
 
-from opserve.api.access import Access
-from opserve.api.app import ROUTERS
 from opserve.errors import Forbidden
+from opserve.http.access import Access
+from opserve.http.app import ROUTERS
 from opserve.settings import ServerSettings
 from support.oip import refusal
 from support.servers import Server

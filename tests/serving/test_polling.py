@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from opserve.serving import registry
+from opserve.models import registry
 from opserve.settings import ServerSettings
 from opserve.store.folders import ModelFolders
 from opserve.store.store import Store

@@ -7,9 +7,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from opserve.inference.statistics import IDLE_WINDOWS
+from opserve.inference.timings import TRACE_RUNS, WINDOW_RUNS, WINDOW_SPANS, NodeTimings
 from opserve.run_profile import ProfiledNode, RunProfile, Span
-from opserve.serving.statistics import IDLE_WINDOWS
-from opserve.serving.timings import TRACE_RUNS, WINDOW_RUNS, WINDOW_SPANS, NodeTimings
 from opserve.worker.profiler import Profiler
 from opserve.worker.sampling import BUDGET, FIRST_RUNS, SamplingBudget
 from opserve_ops import _bridge

@@ -14,11 +14,11 @@ from opserve.cli.serve import read_settings
 from opserve.errors import BadRequest, InvalidModel, NotFound
 from opserve.graph.report import suggest
 from opserve.logs import configure_logging, printable
-from opserve.serving.changes import Changes, refusal_report
-from opserve.serving.registry import Registry
-from opserve.serving.workshop import Workshop
+from opserve.models.changes import Changes, refusal_report
+from opserve.models.registry import Registry
 from opserve.settings import ModelSettings
-from opserve.worker.forks import Forks
+from opserve.supervisor.forks import Forks
+from opserve.supervisor.workshop import Workshop
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, Trans
 
 from opserve.cli.options import DEFAULT_URL, Token, Url, show_problems
 from opserve.client import Client
+from opserve.codecs.json_writing import write_value
 from opserve.errors import BadRequest
 from opserve.logs import printable
-from opserve.wire.json_writing import write_value
 
 Name = Annotated[str, typer.Argument(help="The model's name.", show_default=False)]
 

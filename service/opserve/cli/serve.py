@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 from opserve.errors import BadRequest
 from opserve.logs import configure_logging
 from opserve.settings import ServerSettings
-from opserve.worker.forks import Forks
+from opserve.supervisor.forks import Forks
 
 _METAVARS = {"models": "DIR", "ops": "PATH", "allowed_hosts": "NAME", "store": "DIR|URL"}
 
@@ -23,7 +23,7 @@ def serve(**flags: Any) -> None:
     configure_logging(settings.log_format, settings.log_level)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until uvicorn takes over
     forks = Forks()  # it imports the runtime while this process imports the server
-    from opserve.api.server import run
+    from opserve.http.server import run
 
     run(settings, forks)
 

@@ -16,12 +16,9 @@ from opserve.errors import InvalidModel, OpserveError, Problem, file_fault, inva
 from opserve.graph.catalogue import describe_ops
 from opserve.graph.spec_format import MAX_BYTES as MAX_SPEC_BYTES
 from opserve.graph.specs import build_spec, export_spec
-from opserve.worker.channel import Channel
-from opserve.worker.examination import check_kernels
-from opserve.worker.lanes import serve
-from opserve.worker.loading import load
-from opserve.worker.mailbox import Mailbox
-from opserve.worker.messages import (
+from opserve.ipc.channel import Channel
+from opserve.ipc.mailbox import Mailbox
+from opserve.ipc.messages import (
     Assignment,
     BuildSpec,
     CopyModel,
@@ -33,6 +30,9 @@ from opserve.worker.messages import (
     ListOps,
     LoadModel,
 )
+from opserve.worker.examination import check_kernels
+from opserve.worker.lanes import serve
+from opserve.worker.loading import load
 from opserve.worker.model_files import load_whole, read_model, snapshot
 
 MAX_INLINED_BYTES = 1 << 30

@@ -10,14 +10,14 @@ from dataclasses import replace
 import onnxruntime
 
 from opserve.errors import BadRequest, OpserveError
+from opserve.ipc.channel import Channel
+from opserve.ipc.mailbox import Mailbox
+from opserve.ipc.merging import Place, Verdict, cut_inputs, cut_outputs, misshapen_output
+from opserve.ipc.messages import RestartSampling, StopRun, TrialsBegin
 from opserve.values import Values
-from opserve.worker.channel import Channel
 from opserve.worker.comparison import differing_output
 from opserve.worker.lingering import Lingering
 from opserve.worker.loading import LoadedModel
-from opserve.worker.mailbox import Mailbox
-from opserve.worker.merging import Place, Verdict, cut_inputs, cut_outputs, misshapen_output
-from opserve.worker.messages import RestartSampling, StopRun, TrialsBegin
 from opserve.worker.probes import FirstRequests
 from opserve.worker.profiled_runs import ProfileAbandoned
 from opserve.worker.profiler import Capture

@@ -5,12 +5,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from opserve.ipc.channel import Channel
+from opserve.ipc.messages import LoadModel, Plan, Report, TrialsBegin
 from opserve.machine import cpu_allowance
 from opserve.signature import Signature
-from opserve.worker.channel import Channel
 from opserve.worker.examination import Examination, examine, explain_refusal
 from opserve.worker.lingering import may_linger
-from opserve.worker.messages import LoadModel, Plan, Report, TrialsBegin
 from opserve.worker.ports import complete_signature
 from opserve.worker.profiler import Profiler
 from opserve.worker.session import Session, check_providers

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opserve.ipc.merging import Padding, Verdict, cut_outputs, merge, merge_key, misshapen_output
 from opserve.values import Values, size_in_bytes
 from opserve.worker.comparison import differing_output
-from opserve.worker.merging import Padding, Verdict, cut_outputs, merge, merge_key, misshapen_output
 from opserve.worker.samples import DEFAULT_LENGTH, Sampler
 from opserve.worker.session import Session
 

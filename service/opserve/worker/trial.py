@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import onnx
 
+from opserve.codecs.codec import Interface
+from opserve.codecs.plain import PlainCodec
 from opserve.errors import OpserveError, Problem
 from opserve.graph.rows.analysis import analyse_rows
+from opserve.ipc.merging import Verdict
+from opserve.ipc.messages import LoadModel
 from opserve.signature import Signature
 from opserve.values import Values, size_in_bytes
-from opserve.wire.codec import Interface
-from opserve.wire.plain import PlainCodec
-from opserve.worker.merging import Verdict
-from opserve.worker.messages import LoadModel
 from opserve.worker.probes import Solo, await_requests, probe, probe_padding
 from opserve.worker.runtime_errors import explain_run_failure, known_cause
 from opserve.worker.samples import Sampler, Unsuitable

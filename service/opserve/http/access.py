@@ -1,0 +1,112 @@
+"""Who may ask what. docs/security.md gives the rules."""
+
+import functools
+import hmac
+import ipaddress
+from urllib.parse import urlsplit
+
+from pydantic import SecretStr
+
+from opserve.errors import Forbidden, Unauthorized
+from opserve.http.replies import Headers
+from opserve.settings import ServerSettings
+
+_PROXY_HEADERS = (b"forwarded", b"x-forwarded-", b"x-real-ip", b"via")
+
+
+class Access:
+    def __init__(self, settings: ServerSettings, bound_address: str) -> None:
+        self._on_loopback = _is_loopback(bound_address)
+        self._allowed_hosts = {_host_name(host) for host in settings.allowed_hosts}
+        self._admin_token = _encoded(settings.admin_token)
+        self._api_token = _encoded(settings.api_token)
+
+    @property
+    def can_be_changed(self) -> bool:
+        return self._on_loopback or self._admin_token is not None
+
+    def check_site(self, headers: Headers) -> None:
+        """Keeps out web pages of other sites, which a browser would let reach this machine."""
+        host = headers.get(b"host", b"localhost").decode("latin-1")
+        if not self._knows(_host_name(host)):
+            raise Forbidden(
+                f"The host name {host[:100]!r} is not this server's; add a proxy's to --allowed-hosts.",
+                code="unknown_host",
+            )
+        origin = headers.get(b"origin", b"").decode("latin-1")
+        if origin:
+            foreign = origin.partition("://")[2] != host and _host_name(origin) not in self._allowed_hosts
+        else:
+            embedded = headers.get(b"sec-fetch-dest") != b"document"  # anything but following a link
+            foreign = embedded and headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site")
+        if foreign:
+            raise Forbidden(
+                "Web pages of other origins may not use this server; --allowed-hosts admits one.",
+                code="foreign_origin",
+            )
+
+    def check_user(self, headers: Headers) -> None:
+        if self._api_token and not (_bears(headers, self._api_token) or _bears(headers, self._admin_token)):
+            raise Unauthorized(
+                "Send the server's OPSERVE_API_TOKEN in the header `Authorization: Bearer ...`."
+            )
+
+    def check_admin(self, headers: Headers) -> None:
+        if self._admin_token:
+            if not _bears(headers, self._admin_token):
+                raise Unauthorized(
+                    "Send the server's OPSERVE_ADMIN_TOKEN in the header `Authorization: Bearer ...`."
+                )
+        elif self._is_local(headers):
+            self.check_user(headers)
+        else:
+            raise Forbidden(
+                "Only a server on loopback, reached without a proxy, allows this without a token; "
+                "start the server with OPSERVE_ADMIN_TOKEN and send that as a bearer token.",
+                code="admin_token_needed",
+            )
+
+    def _knows(self, name: str) -> bool:
+        if _is_loopback(name) or not self._allowed_hosts.isdisjoint((name, "*")):
+            return True
+        # On a network the server goes by names that it cannot know, unless it is told them.
+        return not self._on_loopback and (not self._allowed_hosts or _address(name) is not None)
+
+    def _is_local(self, headers: Headers) -> bool:
+        host = _host_name(headers.get(b"host", b"localhost").decode("latin-1"))
+        return (
+            self._on_loopback
+            and _is_loopback(host)
+            and not any(n.startswith(_PROXY_HEADERS) for n in headers)
+        )
+
+
+def _encoded(token: SecretStr | None) -> bytes | None:
+    return token.get_secret_value().encode() if token else None
+
+
+def _bears(headers: Headers, token: bytes | None) -> bool:
+    scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
+    return token is not None and scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), token)
+
+
+@functools.lru_cache(256)
+def _host_name(authority: str) -> str:
+    """From a Host header, an origin or a flag."""
+    try:
+        return urlsplit(authority if "://" in authority else f"//{authority}").hostname or "?"
+    except ValueError:
+        return "?"
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None
+
+
+@functools.lru_cache(256)
+def _is_loopback(name: str) -> bool:
+    address = _address(name)
+    return address.is_loopback if address else name == "localhost"

@@ -1,0 +1,121 @@
+"""The ASGI application: a gate that every request passes, then inference or FastAPI."""
+
+import functools
+import logging
+from importlib import metadata
+from time import monotonic
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.openapi.utils import get_openapi
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from opserve.errors import BadRequest, NotFound, OpserveError, file_fault
+from opserve.http import openapi
+from opserve.http.inference import Inference, is_inference
+from opserve.http.replies import JsonResponse, error_response, given_request_id, log_request, new_request_id
+from opserve.http.routes import catalogue, changes, console, metrics, models, protocol, repository
+from opserve.http.routes.common import Parts
+
+ROUTERS = (
+    models.user,
+    models.admin,
+    changes.admin,
+    catalogue.user,
+    protocol.public,
+    protocol.user,
+    repository.admin,
+    metrics.user,
+    console.user,
+    console.public,
+)
+_NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
+
+log = logging.getLogger(__name__)
+
+
+class Gate:
+    def __init__(self, parts: Parts, inference: Inference) -> None:
+        self.api = create_api(parts)
+        self._access = parts.access
+        self._inference = inference
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
+        request_id, began, status = given_request_id(headers) or new_request_id(), monotonic(), 0
+        added = [(b"x-request-id", request_id), (b"x-content-type-options", b"nosniff")]
+
+        async def send_marked(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status, message["headers"] = message["status"], [*message["headers"], *added]
+            await send(message)
+
+        try:
+            if method == "POST" and (head := self._inference.admit(path, scope["query_string"], headers)):
+                return await self._inference.serve(head, receive, send)
+            self._access.check_site(headers)
+            await self.api(scope, receive, send_marked)
+        except OpserveError as error:
+            if is_inference(path):
+                added.append((b"server-timing", b"decode;dur=%.3f" % (1e3 * (monotonic() - began))))
+            await error_response(error)(scope, receive, send_marked)
+        except Exception:  # FastAPI has answered through `_unexpected`
+            log.exception("A request failed.", extra={"request_id": request_id.decode()})
+        return log_request(
+            method, path, status, request_id, monotonic() - began, method in ("PUT", "PATCH", "DELETE")
+        )
+
+
+def create_api(parts: Parts) -> FastAPI:
+    api = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=_NO_TELEMETRY)
+    api.state.parts = parts
+    for router in ROUTERS:
+        api.include_router(router)
+    api.exception_handler(OpserveError)(_expected)
+    api.exception_handler(RequestValidationError)(_bad_parameter)
+    api.exception_handler(HTTPException)(_no_route)
+    api.exception_handler(OSError)(_failed_disk)
+    api.exception_handler(Exception)(_unexpected)
+
+    @functools.cache
+    def document() -> dict[str, Any]:
+        return openapi.complete(
+            get_openapi(title="opserve", version=metadata.version("opserve"), routes=api.routes)
+        )
+
+    api.openapi = document  # type: ignore[method-assign]
+    return api
+
+
+async def _expected(_: Request, error: OpserveError) -> Response:
+    return error_response(error)
+
+
+async def _failed_disk(_: Request, error: OSError) -> Response:
+    log.error("A file could not be read or written: %s", error)
+    return error_response(file_fault(error))
+
+
+async def _bad_parameter(_: Request, error: RequestValidationError) -> Response:
+    first = error.errors()[0]
+    return error_response(BadRequest(f"The parameter {first['loc'][-1]} is not valid: {first['msg']}."))
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    headers = {"allow": "POST"} if is_inference(request.scope["path"]) else error.headers
+    if error.status_code == 404 and not headers:
+        return error_response(NotFound("There is no such route; /docs lists them.", code="unknown_route"))
+    refusal = OpserveError(
+        f"This route does not take {request.method}; /docs lists what does.", code="wrong_method"
+    )
+    return JsonResponse(refusal.to_json(), 405, headers)
+
+
+async def _unexpected(_: Request, error: Exception) -> Response:
+    return error_response(
+        OpserveError("The server failed on this request; its log has the cause, under the request's id.")
+    )

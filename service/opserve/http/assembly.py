@@ -1,0 +1,36 @@
+"""Puts the application together, for `opserve serve` and for Ray alike."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+
+from opserve.errors import BadRequest
+from opserve.http.access import Access
+from opserve.http.inference import Inference
+from opserve.http.routes.common import Parts
+from opserve.inference.dataplane import DataPlane
+from opserve.models.changes import Changes
+from opserve.models.registry import Registry
+from opserve.settings import ServerSettings
+from opserve.supervisor.workshop import Workshop
+
+_BLOCKING_THREADS = 32  # for the store and the disk; a slow upload or an outage must not hold them all
+
+
+@contextlib.asynccontextmanager
+async def assembled(
+    settings: ServerSettings, workshop: Workshop, bound_address: str
+) -> AsyncIterator[tuple[Parts, Inference]]:
+    for folder in settings.models:
+        if not folder.is_dir():
+            raise BadRequest(f"--models {folder} is not a folder; give the folder that holds the models.")
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_THREADS))
+    registry = Registry(settings, workshop)
+    await workshop.open()
+    await registry.open()
+    try:
+        plane, access = DataPlane(registry), Access(settings, bound_address)
+        yield Parts(registry, Changes(registry), plane, access), Inference(plane, access)
+    finally:
+        await registry.close()

@@ -1,0 +1,137 @@
+"""Request bodies other than inference: small JSON in memory, and uploads streamed to disk."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import IO, Any
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+from starlette.requests import ClientDisconnect, Request
+
+from opserve.errors import BadRequest, TooLarge
+from opserve.store.names import check_file_name
+from opserve.supervisor.workshop import MODEL_FILE
+
+MAX_JSON_BYTES = 16 << 20
+MAX_FILES = 4096
+_MODEL_PART = b"model"
+
+
+async def read_object(request: Request, example: str, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
+    """An empty body is an empty object."""
+    body = b"".join([chunk async for chunk in _chunks(request, limit, "send less")])
+    try:
+        parsed = await asyncio.to_thread(json.loads, body if body.strip() else b"{}", parse_constant=str)
+        json.dumps(parsed, ensure_ascii=False).encode()  # a lone surrogate could not be stored
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    if not isinstance(parsed, dict):
+        raise BadRequest(f"The body must be a JSON object such as {example}.", code="invalid_json")
+    return parsed
+
+
+async def save_body(request: Request, path: Path, limit: int, remedy: str) -> None:
+    with path.open("wb") as file:
+        async for chunk in _chunks(request, limit, remedy):
+            await asyncio.to_thread(file.write, chunk)
+
+
+async def save_model(request: Request, folder: Path, limit: int) -> None:
+    """Leaves the model in `folder` under its usual name, and external data where the model expects it."""
+    remedy = "raise --max-upload-mb"
+    media_type, options = parse_options_header(request.headers.get("content-type"))
+    if media_type != b"multipart/form-data":
+        return await save_body(request, folder / MODEL_FILE, limit, remedy)
+    parts = _Parts(folder)
+    try:
+        parser = MultipartParser(options.get(b"boundary", b""), parts.callbacks())
+        async for chunk in _chunks(request, limit, remedy):
+            await asyncio.to_thread(parser.write, chunk)
+    except FormParserError as error:
+        raise BadRequest(f"The multipart body is malformed ({error}); send it with curl -F.") from None
+    finally:
+        parts.close_file()
+    return parts.finish()
+
+
+async def _chunks(request: Request, limit: int, remedy: str) -> AsyncIterator[bytes]:
+    too_large = TooLarge(f"The body is larger than the limit of {limit >> 20} MiB; {remedy}.")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    received = 0
+    try:
+        async for chunk in request.stream():
+            if (received := received + len(chunk)) > limit:
+                raise too_large
+            yield chunk
+    except ClientDisconnect:
+        raise BadRequest("The connection closed before the body was complete; send it again.") from None
+
+
+class _Parts:
+    """Writes each part to its filename, which is its path from the model."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._names: list[str] = []
+        self._model: str | None = None
+        self._header = bytearray()
+        self._disposition = b""
+        self._file: IO[bytes] | None = None
+        self._complete = False
+
+    def callbacks(self) -> Any:
+        return {
+            "on_header_field": self._on_header,
+            "on_header_value": self._on_header,
+            "on_header_end": self._on_header_end,
+            "on_headers_finished": self._open_file,
+            "on_part_data": lambda data, start, end: self._file and self._file.write(data[start:end]),
+            "on_part_end": self.close_file,
+            "on_end": lambda: setattr(self, "_complete", True),
+        }
+
+    def close_file(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def finish(self) -> None:
+        if not self._complete:
+            raise BadRequest("The multipart body ends before its last boundary; send it again.")
+        candidates = [name for name in self._names if name.lower().endswith(".onnx")] or self._names
+        if self._model is None and len(candidates) != 1:
+            raise BadRequest(
+                "It is not clear which part is the model; name that one `model`, as in curl -F model=@m.onnx."
+            )
+        model = self._model or candidates[0]
+        if model != MODEL_FILE and (self._folder / MODEL_FILE).exists():
+            raise BadRequest(f"Only the model itself may be called {MODEL_FILE}; rename the other file.")
+        (self._folder / model).rename(self._folder / MODEL_FILE)
+
+    def _on_header(self, data: bytes, start: int, end: int) -> None:
+        self._header += data[start:end]
+
+    def _on_header_end(self) -> None:
+        if self._header.lower().startswith(field := b"content-disposition"):
+            self._disposition = bytes(self._header[len(field) :])
+        self._header.clear()
+
+    def _open_file(self) -> None:
+        options, self._disposition = parse_options_header(self._disposition)[1], b""
+        field = options.get(b"name", b"")
+        name = options.get(b"filename", field).decode(errors="replace").removeprefix("./")
+        check_file_name(name)
+        if len(self._names) == MAX_FILES:
+            raise TooLarge(
+                f"An upload may have {MAX_FILES} files; save the model with all tensors in one file."
+            )
+        self._names.append(name)
+        if field == _MODEL_PART and self._model is None:
+            self._model = name
+        try:
+            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            self._file = (self._folder / name).open("xb")
+        except (FileExistsError, NotADirectoryError):
+            raise BadRequest(f"The file {name!r} collides with an earlier part; send each once.") from None

@@ -1,0 +1,162 @@
+"""A model version as the routes describe it: in opserve's own form, and in the protocol's."""
+
+from typing import Any
+
+from opserve.inference.statistics import STAGES
+from opserve.models.model import Model
+from opserve.models.version import Version
+from opserve.signature import Port
+from opserve.store.triton import TritonTensor
+
+TRITON_STAGES = {
+    "queue": "queue",
+    "compute_input": "decode",
+    "compute_infer": "run",
+    "compute_output": "encode",
+}
+SERVING_STATES = ("ready", "idle")  # an idle version starts on first use
+_PLATFORM = "onnxruntime_onnx"
+_UNCAPPED_BATCH_SIZE = 1024  # clients need a number, though any batch is accepted
+_NOT_LOADED = {"enabled": False, "reason": "The model has not been loaded."}
+
+
+def state_of(model: Model, version: Version | None) -> str:
+    return "failed" if version is None else "unloaded" if model.unloaded else version.state
+
+
+def error_of(model: Model, version: Version | None) -> str | None:
+    fault = version and (version.runner.fault if version.runner else version.fault)
+    return fault.message if fault else model.error
+
+
+def batching_of(version: Version | None) -> dict[str, Any]:
+    if version and version.runner:
+        return version.runner.scheduler.verdict.to_json()
+    return dict(version.info.get("batching", _NOT_LOADED) if version else _NOT_LOADED)
+
+
+def describe_model(model: Model, version: Version | None, *, brief: bool = False) -> dict[str, Any]:
+    """`brief` leaves out the settings and findings that may be long."""
+    info, runner = version.info if version else {}, version and version.runner
+    default = model.default and model.default.number
+    settings = model.settings.model_dump(exclude={"labels", "example"} if brief else None)
+    described = {
+        "name": model.name,
+        "version": version and version.number,
+        "default_version": default,
+        "versions": sorted(model.versions),
+        "state": state_of(model, version),
+        "error": error_of(model, version),
+        "source": "folder" if model.in_folder else "store",
+        "inputs": info.get("inputs", []),
+        "outputs": info.get("outputs", []),
+        "settings": settings | {"default_version": default},
+        "batching": batching_of(version),
+    }
+    if brief:
+        return described
+    if version and version.fault:
+        info = {**info, "problems": [problem.to_json() for problem in version.fault.problems]}
+    plan = runner.report.plan if runner else None
+    worker = plan and {"instances": plan.instances, "threads": 1 + (plan.pool_threads - 1) // plan.instances}
+    return {"problems": [], **info, **described, "worker": worker}
+
+
+def oip_metadata(model: Model, version: Version) -> dict[str, Any]:
+    inputs, outputs = _oip_tensors(version)
+    versions = [str(number) for number in sorted(model.versions)]
+    return {
+        "name": model.name,
+        "versions": versions,
+        "platform": _PLATFORM,
+        "inputs": inputs,
+        "outputs": outputs,
+    }
+
+
+def oip_config(model: Model, version: Version) -> dict[str, Any]:
+    """Triton's completed configuration. Clients read the presence of a key, so unused ones are left out."""
+    inputs, outputs = _oip_tensors(version)
+    given = dict(version.triton.document) if version.triton else {}
+    merges = batching_of(version)["enabled"]
+    has_rows = merges and all(tensor["shape"][:1] == [-1] for tensor in (*inputs, *outputs))
+    max_batch_size = given.get(
+        "max_batch_size", has_rows * (model.settings.max_batch_rows or _UNCAPPED_BATCH_SIZE)
+    )
+    optional = {port.name for port in version.signature.inputs if port.optional}
+
+    def configured(tensor: dict[str, Any]) -> dict[str, Any]:
+        data_type = "TYPE_" + tensor["datatype"].replace("BYTES", "STRING")
+        return {
+            "name": tensor["name"],
+            "data_type": data_type,
+            "dims": tensor["shape"][bool(max_batch_size) :],
+        }
+
+    config = {
+        "platform": _PLATFORM,
+        "backend": "onnxruntime",
+        "version_policy": {"all": {}},
+        "max_batch_size": max_batch_size,
+        "input": [configured(tensor) | {"optional": tensor["name"] in optional} for tensor in inputs],
+        "output": [configured(tensor) for tensor in outputs],
+        "instance_group": [
+            {"kind": "KIND_CPU", "count": version.runner.report.plan.instances if version.runner else 1}
+        ],
+    }
+    if merges and max_batch_size:
+        config["dynamic_batching"] = {"max_queue_delay_microseconds": int(model.settings.max_delay_ms * 1000)}
+    return {"name": model.name} | config | given | {"name": model.name}
+
+
+def oip_statistics(version: Version, replica: str) -> dict[str, Any]:
+    statistics = version.statistics
+    statistics.fold()
+    seconds = dict(zip(STAGES, statistics.stage_seconds.tolist(), strict=True))
+
+    def spent(count: int, total: float) -> dict[str, int]:
+        return {"count": count, "ns": int(total * 1e9)}
+
+    return {
+        "name": version.name,
+        "version": str(version.number),
+        "replica": replica,
+        "last_inference": statistics.last_success_ms,
+        "inference_count": statistics.rows,
+        "execution_count": statistics.batch_counts.total(),
+        "inference_stats": {
+            "success": spent(statistics.successes, sum(seconds.values())),
+            "fail": spent(statistics.failures.total(), statistics.failed_seconds),
+            **{theirs: spent(statistics.successes, seconds[ours]) for theirs, ours in TRITON_STAGES.items()},
+            "cache_hit": spent(0, 0),
+            "cache_miss": spent(0, 0),
+        },
+        "batch_stats": [
+            {
+                "batch_size": rows,
+                "compute_input": spent(count, 0),
+                "compute_infer": spent(count, statistics.batch_seconds[rows]),
+                "compute_output": spent(count, 0),
+            }
+            for rows, count in sorted(statistics.batch_counts.items())
+        ],
+    }
+
+
+def _oip_tensors(version: Version) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    signature, triton = version.signature, version.triton
+    inputs = {tensor.name: tensor for tensor in triton.inputs} if triton else {}
+    outputs = {tensor.name: tensor for tensor in triton.outputs} if triton else {}
+    return (
+        [_oip_tensor(port, inputs.get(port.name)) for port in signature.inputs],
+        [_oip_tensor(p, outputs.get(p.name)) for p in signature.outputs if p.name in outputs or not outputs],
+    )
+
+
+def _oip_tensor(port: Port, configured: TritonTensor | None) -> dict[str, Any]:
+    own = [-1] if port.shape is None else [size if isinstance(size, int) else -1 for size in port.shape]
+    shape = {"tensor": own, "sequence": [-1, *own], "map": [-1], "sequence_of_maps": [-1, -1]}[port.kind]
+    if configured and configured.shape is not None:
+        shape = list(configured.shape)
+    described: dict[str, Any] = {"name": port.name, "datatype": port.datatype, "shape": shape}
+    return described | {"optional": True} if port.optional else described

@@ -1,0 +1,136 @@
+"""uvicorn's HTTP protocol with limits on what a slow or stalled client can hold."""
+
+import asyncio
+import math
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any, ClassVar
+
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from opserve.errors import BadRequest, OpserveError, TooLarge, Unavailable
+from opserve.http.replies import error_parts
+from opserve.inference.dataplane import DataPlane
+
+KEEP_ALIVE_SECONDS = 75  # longer than proxies keep theirs, so that the proxy is the one that closes
+MAX_HEAD_BYTES = 64 << 10
+_SLOWEST_BYTES_A_SECOND = 1024
+
+
+@dataclass(frozen=True)
+class Limits:
+    connections: int
+    stall_seconds: float
+    plane: DataPlane  # whose budget holds the replies that are not yet read
+
+
+class _Flow(FlowControl):
+    """Reads no further while pipelined requests wait, so that their number is bounded."""
+
+    def __init__(self, transport: asyncio.Transport, protocol: HttpToolsProtocol) -> None:
+        super().__init__(transport)
+        self._pipeline = protocol.pipeline
+
+    def resume_reading(self) -> None:
+        if not self._pipeline:
+            super().resume_reading()
+
+
+class PatientProtocol(HttpToolsProtocol):
+    """It only counts while data flows; the server calls `inspect` once a second to judge."""
+
+    limits: ClassVar[Limits]
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.receiving = False  # between a request's first byte and its last
+        self.in_head = False
+        self._refused = False
+        self._bytes_in = 0  # since the last inspection
+        self._head_bytes = 0
+        self._unsent = 0
+        self._held = 0
+        self._allowance = math.inf
+        self._idle_since = monotonic() - KEEP_ALIVE_SECONDS + self.limits.stall_seconds
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow = _Flow(transport, self)
+        self._refused = len(self.connections) > self.limits.connections
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._hold(0)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return self.refuse(
+                Unavailable("The server has too many connections; try again shortly.", code="overloaded")
+            )
+        self._bytes_in += len(data)
+        was_in_head = self.in_head
+        self.parse(data)
+        if self.in_head:
+            self._head_bytes = self._head_bytes + len(data) if was_in_head and self._head_bytes else 1
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self.refuse(head_too_large())
+        return None
+
+    def parse(self, data: bytes) -> None:
+        super().data_received(data)
+
+    def head_complete(self) -> None:
+        self.in_head, self._head_bytes, self._allowance = False, 0, math.inf
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._hold(self.transport.get_write_buffer_size())
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._hold(0)
+
+    def send_400_response(self, msg: str) -> None:
+        self.refuse(
+            BadRequest("The request is not valid HTTP/1.1; check that the client uses http://, not https://.")
+        )
+
+    def refuse(self, error: OpserveError) -> None:
+        status, headers, body = error_parts(error)
+        fields: dict[str, Any] = {
+            "content-type": "application/json",
+            "content-length": len(body),
+            "connection": "close",
+        }
+        lines = "".join(f"{name}: {value}\r\n" for name, value in (fields | headers).items())
+        if not self.transport.is_closing():
+            self.transport.write(b"%b%b\r\n%b" % (STATUS_LINE[status], lines.encode(), body))
+            self.transport.close()
+
+    def inspect(self, now: float, elapsed: float) -> None:
+        """Bytes that move buy time, up to the stall limit; so a trickle runs out of it too."""
+        unsent = self.transport.get_write_buffer_size()
+        moved, self._bytes_in, self._unsent = self._bytes_in + abs(self._unsent - unsent), 0, unsent
+        if unsent or (self.receiving and self._awaits_client()):
+            bought = self._allowance + moved / _SLOWEST_BYTES_A_SECOND - elapsed
+            self._allowance, self._idle_since = min(bought, self.limits.stall_seconds), now
+            if self._allowance <= 0:
+                self.transport.abort()
+            return
+        self._allowance = math.inf
+        if moved or not (self.cycle is None or self.cycle.response_complete):
+            self._idle_since = now
+        elif now - self._idle_since > (0 if self._refused else KEEP_ALIVE_SECONDS):
+            self.transport.close()
+
+    def _awaits_client(self) -> bool:
+        return not self.flow.read_paused and not (self.cycle and self.cycle.waiting_for_100_continue)
+
+    def _hold(self, size: int) -> None:
+        self.limits.plane.free_bytes += self._held - size
+        self._held = size
+
+
+def head_too_large() -> TooLarge:
+    return TooLarge(f"The request line and headers exceed {MAX_HEAD_BYTES >> 10} KiB; send fewer.")

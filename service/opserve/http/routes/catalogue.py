@@ -1,0 +1,39 @@
+"""What a spec may say: the ops of this server, and the spec's own schema."""
+
+import difflib
+
+import orjson
+from starlette.responses import Response
+
+from opserve.errors import NotFound
+from opserve.graph.spec_schema import spec_schema
+from opserve.http.replies import JsonResponse
+from opserve.http.routes.common import Server, user_routes
+
+user = user_routes("Ops")
+
+
+@user.get("/ops")
+async def list_ops(server: Server) -> Response:
+    """Every operator that this server can run, with its schema and back ends."""
+    return Response(
+        b'{"ops":%b}' % await server.registry.workshop.catalogue(), media_type=JsonResponse.media_type
+    )
+
+
+@user.get("/ops/{name}")
+async def get_op(server: Server, name: str, domain: str | None = None) -> Response:
+    """The op that this name means in a spec, or the one in `domain`."""
+    ops = orjson.loads(await server.registry.workshop.catalogue())
+    for op in ops:
+        if name in (op["name"], f"{op['domain']}.{op['name']}") and domain in (None, op["domain"]):
+            return JsonResponse(op)
+    nearest = difflib.get_close_matches(name[:100], {op["name"] for op in ops}, n=1)
+    remedy = f"the nearest is {nearest[0]!r}" if nearest and domain is None else "GET /ops lists them"
+    raise NotFound(f"There is no op {name[:100]!r}; {remedy}.", code="unknown_op")
+
+
+@user.get("/spec/schema")
+async def get_spec_schema() -> Response:
+    """The JSON Schema of a spec, for editors."""
+    return JsonResponse(spec_schema())

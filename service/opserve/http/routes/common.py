@@ -1,0 +1,103 @@
+"""What the routes share: the server's parts, the levels of access, and paths with an optional version."""
+
+import shutil
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request
+from starlette.responses import StreamingResponse
+
+from opserve.http.access import Access
+from opserve.http.inference import version_number
+from opserve.inference.dataplane import DataPlane
+from opserve.models.changes import Changes
+from opserve.models.drawings import Drawings
+from opserve.models.registry import Registry
+
+
+@dataclass
+class Parts:
+    registry: Registry
+    changes: Changes
+    plane: DataPlane
+    access: Access
+    is_stopping: Callable[[], bool] = lambda: False
+    drawings: Drawings = field(default_factory=Drawings)
+
+
+async def _parts(request: Request) -> Parts:
+    return request.app.state.parts  # type: ignore[no-any-return]
+
+
+Server = Annotated[Parts, Depends(_parts)]
+
+
+async def _number(request: Request) -> int | None:
+    return version_number(request.path_params["name"], request.path_params.get("version"))
+
+
+async def _scratch(server: Server) -> AsyncIterator[Path]:
+    folder = server.registry.workshop.new_folder()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+Number = Annotated[int | None, Depends(_number)]
+Scratch = Annotated[Path, Depends(_scratch)]
+
+
+async def _check_user(request: Request, server: Server) -> None:
+    server.access.check_user(dict(request.headers.raw))
+
+
+async def _check_admin(request: Request, server: Server) -> None:
+    server.access.check_admin(dict(request.headers.raw))
+
+
+def public_routes(tag: str) -> APIRouter:
+    return APIRouter(tags=[tag])
+
+
+def user_routes(tag: str) -> APIRouter:
+    return APIRouter(tags=[tag], dependencies=[Depends(_check_user)])
+
+
+def admin_routes(tag: str) -> APIRouter:
+    return APIRouter(tags=[tag], dependencies=[Depends(_check_admin)])
+
+
+Handler = Callable[..., Any]
+_VERSION = {"name": "version", "in": "path", "required": True, "schema": {"type": "integer", "minimum": 0}}
+
+
+def versioned(router: APIRouter, method: str, path: str, **extra: Any) -> Callable[[Handler], Handler]:
+    """Adds the route, and its twin with /versions/{version} after the name. `extra` goes into OpenAPI."""
+
+    def add(handler: Handler) -> Handler:
+        router.add_api_route(path, handler, methods=[method], response_model=None, openapi_extra=extra)
+        twin = path.replace("{name}", "{name}/versions/{version}")
+        documented = {**extra, "parameters": [*extra.get("parameters", ()), _VERSION]}
+        router.add_api_route(twin, handler, methods=[method], response_model=None, openapi_extra=documented)
+        return handler
+
+    return add
+
+
+def json_body(schema: dict[str, Any], *, required: bool = True) -> dict[str, Any]:
+    """OpenAPI for a body that the route reads itself, whatever its Content-Type."""
+    return {"requestBody": {"required": required, "content": {"application/json": {"schema": schema}}}}
+
+
+def download(path: Path, media_type: str = "application/octet-stream") -> StreamingResponse:
+    """Opens the file at once, so that it may be deleted while it is being sent."""
+    size, file = path.stat().st_size, path.open("rb")
+
+    def chunks() -> Iterator[bytes]:
+        with file:
+            yield from iter(lambda: file.read(1 << 20), b"")
+
+    return StreamingResponse(chunks(), media_type=media_type, headers={"content-length": str(size)})

@@ -1,0 +1,58 @@
+"""Looking at models and their timings."""
+
+import contextlib
+from typing import Any, Literal
+
+from starlette.responses import Response
+
+from opserve.errors import OpserveError
+from opserve.http.descriptions import describe_model
+from opserve.http.replies import JsonResponse
+from opserve.http.routes.common import Number, Server, admin_routes, user_routes, versioned
+
+user = user_routes("Models")
+admin = admin_routes("Models")
+
+
+@user.get("/models")
+async def list_models(server: Server) -> Response:
+    models = sorted(server.registry.models.items())
+    return JsonResponse({"models": [describe_model(model, model.default, brief=True) for _, model in models]})
+
+
+@versioned(user, "GET", "/models/{name}")
+async def get_model(server: Server, name: str, number: Number) -> Response:
+    """Its versions, state, inputs, outputs, settings and batching verdict."""
+    model = await server.registry.model(name, number)
+    version = model.default if number is None else model.find(number)
+    if version and not version.info and not model.unloaded:  # a folder's version that has never been loaded
+        with contextlib.suppress(OpserveError):
+            await version.start()
+    return JsonResponse(describe_model(model, version))
+
+
+@versioned(user, "GET", "/models/{name}/timings")
+async def get_timings(
+    server: Server, name: str, number: Number, format: Literal["summary", "trace"] = "summary"
+) -> Response:
+    """Where recent requests spent their time, by node, op type and stage. `trace` opens in Perfetto."""
+    version = await server.registry.version(name, number)
+    if format == "trace":
+        return JsonResponse(version.statistics.nodes.trace())
+    about: dict[str, Any] = {
+        "model": name,
+        "version": version.number,
+        "replica": server.registry.settings.replica,
+    }
+    if version.timings_unavailable:
+        about["unavailable"] = version.timings_unavailable
+    return JsonResponse(about | version.statistics.timings())
+
+
+@versioned(admin, "DELETE", "/models/{name}/timings")
+async def reset_timings(server: Server, name: str, number: Number) -> Response:
+    version = await server.registry.version(name, number)
+    version.statistics.reset_timings()
+    if version.runner:
+        version.runner.restart_sampling()
+    return JsonResponse({"model": name, "version": version.number})

@@ -1,0 +1,122 @@
+"""Runs the server on its port until it is told to stop."""
+
+import asyncio
+import ctypes
+import gc
+import logging
+import resource
+import socket
+from time import monotonic
+from types import FrameType
+
+import uvicorn
+import uvloop
+
+from opserve.errors import OpserveError
+from opserve.http.app import Gate
+from opserve.http.assembly import assembled
+from opserve.http.connection import Connection
+from opserve.http.patience import KEEP_ALIVE_SECONDS, Limits, PatientProtocol
+from opserve.settings import ServerSettings
+from opserve.supervisor.forks import Forks
+from opserve.supervisor.workshop import Workshop
+
+_BACKLOG = 4096
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    _inspected = 0.0
+
+    async def on_tick(self, counter: int) -> bool:
+        self._inspect_connections()
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Waits for accepted requests, but not for a client that has stalled."""
+        log.info("Finishing the accepted requests.")
+        finishing = asyncio.create_task(super().shutdown(sockets))
+        while not (await asyncio.wait([finishing], timeout=1))[0]:
+            self._inspect_connections()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        self._captured_signals.clear()  # uvicorn would raise it again, though a clean stop is a success
+
+    def _inspect_connections(self) -> None:
+        now = monotonic()
+        if now - self._inspected >= 1:
+            self._inspected = now
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, PatientProtocol):
+                    connection.inspect(now, 1)
+
+
+def run(settings: ServerSettings, forks: Forks) -> None:
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    _reuse_large_buffers()
+    workshop = Workshop(settings, forks)
+    try:
+        uvloop.run(_serve(settings, workshop))
+    finally:
+        workshop.close()
+
+
+def _reuse_large_buffers() -> None:
+    """glibc would map and unmap each large body, and its page faults cost as much as parsing it."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, 32 << 20)
+        set_option(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+async def _serve(settings: ServerSettings, workshop: Workshop) -> None:
+    listener = _listen(settings)
+    address, port = listener.getsockname()[:2]
+    async with assembled(settings, workshop, address) as (parts, inference):
+        Connection.limits = Limits(settings.max_connections, settings.client_timeout_s, parts.plane)
+        Connection.inference = inference if settings.direct_inference else None
+        server = _Server(_configure(Gate(parts, inference), settings))
+        parts.is_stopping = lambda: server.should_exit
+        log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+        if not parts.access.can_be_changed:
+            log.warning("Uploads and changes are refused on this address until OPSERVE_ADMIN_TOKEN is set.")
+        gc.freeze()  # a full collection would otherwise walk every imported module, in some request's time
+        gc.set_threshold(20_000)  # requests in flight would set it off, and they make no cycles
+        await server.serve([listener])
+
+
+def _listen(settings: ServerSettings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (settings.host, settings.port),
+            family=family,
+            backlog=_BACKLOG,
+            dualstack_ipv6=settings.host == "::",
+        )
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise OpserveError(
+            f"Cannot listen on {settings.host}:{settings.port} ({reason}); change --host or --port."
+        ) from None
+
+
+def _configure(gate: Gate, settings: ServerSettings) -> uvicorn.Config:
+    return uvicorn.Config(
+        gate,
+        http=Connection,
+        ws="none",
+        lifespan="off",
+        interface="asgi3",
+        log_config=None,
+        log_level=logging.ERROR,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_lame_duck=settings.shutdown_delay_s,  # type: ignore[arg-type]
+    )

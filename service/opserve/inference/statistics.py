@@ -1,0 +1,111 @@
+"""What one model version has served: totals for metrics, and a recent window for timings."""
+
+import time
+import weakref
+from collections import Counter, deque
+from typing import Any
+
+import numpy as np
+
+from opserve.inference.timings import NodeTimings
+from opserve.values import Array
+
+STAGES = ("decode", "queue", "run", "encode")
+STAGE_BOUNDS = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5))
+WINDOW = 2048
+IDLE_WINDOWS = 16
+_EXACT_BATCH_ROWS = 256  # larger batches are counted by the next power of two
+_FOLD_AT = 512 * len(STAGES)
+
+
+class Statistics:
+    def __init__(self) -> None:
+        self.nodes = NodeTimings()
+        self.failures: Counter[str] = Counter()  # by the error's code
+        self.failed_seconds = 0.0
+        self.restarts = 0
+        self.batch_counts: Counter[int] = Counter()  # by rows
+        self.batch_seconds: dict[int, float] = {}
+        self.batch_rows_total = 0
+        self._recent_batches: deque[int] = deque(maxlen=WINDOW)
+        self._last_success = 0.0
+        self.rows = 0
+        # These are up to date only after `fold`.
+        self.successes = 0
+        self.stage_seconds = np.zeros(len(STAGES))
+        self.stage_buckets = np.zeros((len(STAGES), len(STAGE_BOUNDS) + 1), np.int64)
+        self._recent: Array = np.empty((0, len(STAGES)))
+        self._unfolded: list[float] = []
+
+    @property
+    def last_success_ms(self) -> int:
+        """Since the epoch; 0 if there was none."""
+        return int(1000 * (time.time() - time.monotonic() + self._last_success)) if self._last_success else 0
+
+    def succeeded(self, stages: tuple[float, ...], rows: int, now: float) -> None:
+        """Only notes the request: NumPy sums up many of them for the price of one."""
+        self._last_success = now
+        self.rows += rows
+        self._unfolded += stages
+        if len(self._unfolded) >= _FOLD_AT:
+            self.fold()
+
+    def failed(self, code: str, seconds: float) -> None:
+        self.failures[code] += 1
+        self.failed_seconds += seconds
+
+    def ran(self, rows: int, seconds: float) -> None:
+        self._recent_batches.append(rows)
+        self.batch_rows_total += rows
+        size = rows if rows <= _EXACT_BATCH_ROWS else 1 << (rows - 1).bit_length()
+        self.batch_counts[size] += 1
+        self.batch_seconds[size] = self.batch_seconds.get(size, 0) + seconds
+
+    def fold(self) -> None:
+        if not self._unfolded:
+            return
+        stages = np.array(self._unfolded).reshape(-1, len(STAGES))
+        self._unfolded.clear()
+        self.successes += len(stages)
+        self.stage_seconds += stages.sum(axis=0)
+        for buckets, seconds in zip(self.stage_buckets, stages.T, strict=True):
+            buckets += np.bincount(np.searchsorted(STAGE_BOUNDS, seconds), minlength=len(buckets))
+        self._recent = np.concatenate([self._recent, stages])[-WINDOW:]
+
+    def timings(self) -> dict[str, Any]:
+        self.fold()
+        stages = {name: _figures(self._recent[:, i] * 1e6, "_us") for i, name in enumerate(STAGES)}
+        return {
+            **self.nodes.summary(),
+            "stages": stages,
+            "batch_rows": _figures(np.array(self._recent_batches)),
+        }
+
+    def reset_timings(self) -> None:
+        self.fold()
+        self.nodes.reset()
+        self._recent = np.empty((0, len(STAGES)))
+        self._recent_batches.clear()
+
+
+class IdleWindows:
+    """Only the versions that stopped last keep their timings, or memory would grow with every upload."""
+
+    def __init__(self) -> None:
+        self._kept: weakref.WeakKeyDictionary[Statistics, None] = weakref.WeakKeyDictionary()
+
+    def started(self, statistics: Statistics) -> None:
+        self._kept.pop(statistics, None)
+
+    def stopped(self, statistics: Statistics) -> None:
+        self._kept[statistics] = None
+        for oldest in list(self._kept)[:-IDLE_WINDOWS]:
+            del self._kept[oldest]
+            oldest.reset_timings()
+
+
+def _figures(values: Array, unit: str = "") -> dict[str, float]:
+    known = values if len(values) else np.zeros(1)
+    ranked = np.percentile(known, (50, 99, 100), method="inverted_cdf")
+    figures = zip(("mean", "p50", "p99", "max"), (known.mean(), *ranked), strict=True)
+    return {"count": len(values)} | {name + unit: round(float(value), 2) for name, value in figures}

@@ -1,0 +1,26 @@
+"""Drawings of model versions. Any API client may ask for one, so they are made one at a time, and kept."""
+
+import asyncio
+from weakref import WeakKeyDictionary
+
+from opserve.models.version import Version
+from opserve.supervisor.workshop import Workshop
+
+_KEPT = 16
+
+
+class Drawings:
+    def __init__(self) -> None:
+        self._kept: WeakKeyDictionary[Version, bytes] = WeakKeyDictionary()
+        self._turn = asyncio.Lock()
+
+    async def of(self, version: Version, workshop: Workshop) -> bytes:
+        """As JSON."""
+        if version in self._kept:
+            return self._kept[version]
+        async with self._turn:
+            if version not in self._kept:
+                self._kept[version] = await workshop.draw(await version.files())
+            if len(self._kept) > _KEPT:
+                del self._kept[next(iter(self._kept))]
+            return self._kept[version]

@@ -1,1 +1,0 @@
-"""Which models are served, and how requests reach their workers."""
