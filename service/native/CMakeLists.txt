@@ -1,2 +1,2 @@
-pybind11_add_module(_json_tensors NO_EXTRAS json_tensors.cpp)
-install(TARGETS _json_tensors LIBRARY DESTINATION opserve/codecs)
+pybind11_add_module(_compiled NO_EXTRAS module.cpp)
+install(TARGETS _compiled LIBRARY DESTINATION opserve/codecs)

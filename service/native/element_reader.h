@@ -13,32 +13,40 @@
 #include <type_traits>
 #include <vector>
 
+#include "float_text.h"
+#include "json_document.h"
+
 namespace opserve {
 
 inline constexpr size_t kMaxRank = 32;
 
-// Throws std::invalid_argument with a phrase that can follow the tensor's name.
+// Throws std::invalid_argument with a phrase that can follow the tensor's name. A string is read as its place in the
+// text, with the quotes.
 template <typename T>
-class NumberReader {
+class ElementReader {
  public:
-  std::vector<ptrdiff_t> shape;
+  Shape shape;
 
-  // `out` has room for one element more than `text` has commas.
-  NumberReader(std::string_view text, T* out) : at_(text.data()), end_(at_ + text.size()), out_(out) {}
+  // `out` has room for one element more than `value` has commas.
+  ElementReader(const Json& value, T* out)
+      : at_(value.text.data()), end_(at_ + value.text.size()), out_(out), out_end_(out + value.commas + 1) {}
 
-  void read() {
+  // Gives the place after the last element.
+  T* read() {
     read_value(0);
-    if (peek() != '\0') reject("is not valid JSON");
+    if (peek(); at_ != end_) reject("is not valid JSON");
+    return out_;
   }
 
  private:
   const char* at_;
   const char* const end_;
   T* out_;
+  T* const out_end_;
   bool rank_known_ = false;
 
   char peek() {
-    while (at_ < end_ && (*at_ == ' ' || *at_ == '\n' || *at_ == '\r' || *at_ == '\t')) ++at_;
+    while (at_ < end_ && is_space(*at_)) ++at_;
     return at_ < end_ ? *at_ : '\0';
   }
 
@@ -49,11 +57,8 @@ class NumberReader {
   }
 
   [[noreturn]] void reject(const std::string& why) const {
-    std::string token;
-    for (const char* c = at_; c < end_ && token.size() < 32 && (c == at_ || (*c != ',' && *c != ']')); ++c) {
-      token += *c >= ' ' && *c <= '~' ? *c : '?';
-    }
-    throw std::invalid_argument("holds " + token + ", which " + why);
+    const std::string token = excerpt({at_, end_}, 32);
+    throw std::invalid_argument("holds " + token.substr(0, token.find_first_of(",]", 1)) + ", which " + why);
   }
 
   [[noreturn]] static void reject_ragged() {
@@ -64,6 +69,7 @@ class NumberReader {
     if (peek() == '[') return read_list(depth);
     if (depth != shape.size()) reject_ragged();
     rank_known_ = true;
+    if (out_ == out_end_) reject("is not valid JSON");
     const T element = read_element();
     *out_++ = element;
   }
@@ -91,7 +97,9 @@ class NumberReader {
   }
 
   T read_element() {
-    if constexpr (std::is_same_v<T, bool>) {
+    if constexpr (std::is_same_v<T, std::string_view>) {
+      return read_string();
+    } else if constexpr (std::is_same_v<T, bool>) {
       return read_bool();
     } else if constexpr (std::is_integral_v<T>) {
       return read_integer();
@@ -102,7 +110,7 @@ class NumberReader {
 
   bool starts_number() const {
     const char* digit = at_ + (at_ < end_ && *at_ == '-');
-    return digit < end_ && *digit >= '0' && *digit <= '9';
+    return digit < end_ && is_digit(*digit);
   }
 
   // Leaves `at_` on the number, for the message of whoever rejects it.
@@ -117,6 +125,12 @@ class NumberReader {
     return value;
   }
 
+  std::string_view read_string() {
+    const char* stop = peek() == '"' ? string_end(at_, end_) : nullptr;
+    if (!stop) reject("is not a string");
+    return {std::exchange(at_, stop), stop};
+  }
+
   bool read_bool() {
     if (skip("true")) return true;
     if (skip("false")) return false;
@@ -128,6 +142,9 @@ class NumberReader {
   }
 
   T read_float() {
+    if constexpr (std::is_same_v<T, float>) {
+      if (float value; read_usual_float(at_, end_, value)) return value;
+    }
     const char* stop = nullptr;
     const T value = static_cast<T>(parse_double(stop));
     if (std::isinf(value)) reject("is out of range");

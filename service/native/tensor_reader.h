@@ -1,0 +1,168 @@
+// One input's elements, from JSON or from the protocol's binary form, into memory that becomes a NumPy array.
+#pragma once
+
+#include "element_reader.h"
+#include "interface.h"
+
+namespace opserve {
+
+inline constexpr size_t kMaxStrings = 2'000'000;  // a Python string takes tens of times the memory of its text
+inline constexpr size_t kLargeTensorBytes = 256 << 10;
+
+// Elements in row-major order, with the shape that they arrived in.
+struct Tensor {
+  py::object dtype, owner;
+  const void* data;
+  Shape shape;
+  bool writeable = true;
+
+  py::object array(const Shape& as) const { return make_array(dtype, as, data, owner, writeable); }
+
+  static Tensor of(py::array array, Shape shape) { return {array.dtype(), array, array.data(), std::move(shape)}; }
+};
+
+inline void check_string_count(const Port& port, size_t count) {
+  if (count > kMaxStrings) too_large(port.title, " has more than 2,000,000 strings; split the request.");
+}
+
+// `make` gives the string of each index in turn.
+template <typename Make>
+Tensor string_tensor(const Port& port, Shape shape, Make make) {
+  py::array array = array_of(make_array(port.dtype(), {product(shape)}));
+  auto** elements = static_cast<PyObject**>(array.mutable_data());
+  for (intptr_t index = 0, count = array.size(); index < count; ++index) {
+    Py_XSETREF(elements[index], make(index).release().ptr());
+    offer_gil(index);
+  }
+  return Tensor::of(array, std::move(shape));
+}
+
+class JsonTensorReader {
+ public:
+  // `allocate` is None, or gives a writeable buffer of a size, which a large tensor is read into.
+  JsonTensorReader(const Port& port, py::handle allocate) : port_(port), allocate_(allocate) {}
+
+  Tensor read(const Json& value) {
+    const Json* only = &value;
+    return read({&only, 1}, false);
+  }
+
+  // These values, which must have one shape, stacked along a new first axis.
+  Tensor stack(std::span<const Json* const> values) { return read(values, true); }
+
+ private:
+  const Port& port_;
+  py::handle allocate_;
+  std::span<const Json* const> values_;
+  size_t room_ = 0, text_bytes_ = 0;
+
+  Tensor read(std::span<const Json* const> values, bool stacked) {
+    const py::dtype dtype = port_.dtype();
+    values_ = values, room_ = text_bytes_ = 0;
+    for (const Json* value : values) room_ += value->commas + 1, text_bytes_ += value->text.size();
+    try {
+      Tensor tensor;
+      if (dtype.kind() == 'O') return read_strings(stacked);
+      with_number_type(dtype, [&]<typename T>(T) { tensor = read_numbers<T>(dtype, stacked); });
+      return is_half(dtype) ? narrow(tensor, dtype) : tensor;
+    } catch (const std::invalid_argument& fault) {
+      bad_request("invalid_tensor", port_.title, " (", port_.datatype, ") ", fault.what(), ".");
+    }
+  }
+
+  template <typename T>
+  Shape read_elements(T* out, bool stacked) const {
+    Shape shape;
+    without_gil_if_long(text_bytes_, [&] {
+      for (const Json* const& value : values_) {
+        if (value->kind == Json::kObject) throw std::invalid_argument("must be a value or nested lists, but an object arrived");
+        ElementReader<T> reader(*value, out);
+        out = reader.read();
+        if (&value == values_.data()) {
+          shape = std::move(reader.shape);
+        } else if (reader.shape != shape) {
+          bad_request("invalid_shape", port_.title, " must have one shape in all instances.");
+        }
+      }
+    });
+    if (stacked) shape.insert(shape.begin(), values_.size());
+    return shape;
+  }
+
+  template <typename T>
+  Tensor read_numbers(const py::dtype& dtype, bool stacked) const {
+    const size_t size = std::max<size_t>(room_, 1) * sizeof(T);
+    const bool is_placed = size >= kLargeTensorBytes && !allocate_.is_none();
+    py::object owner = is_placed ? allocate_(size) : owned(PyByteArray_FromStringAndSize(nullptr, size));
+    const std::string_view room = Buffer(owner, PyBUF_WRITABLE).text();
+    if (room.size() < size) throw py::value_error("the buffer is too short");
+    T* data = reinterpret_cast<T*>(const_cast<char*>(room.data()));
+    return {is_half(dtype) ? py::dtype::of<double>() : dtype, std::move(owner), data, read_elements(data, stacked)};
+  }
+
+  static Tensor narrow(const Tensor& wide, const py::dtype& dtype) {
+    // Halfway past the largest value, from where rounding gives infinity. BF16 is rounded by way of FP32.
+    const double limit = dtype.kind() == 'f' ? 65520 : 0x1.FEFFFFp127;
+    const std::span values(static_cast<const double*>(wide.data), product(wide.shape));
+    without_gil_if_long(values.size_bytes(), [&] {
+      for (const double value : values) {
+        if (std::abs(value) < limit || !std::isfinite(value)) continue;
+        char text[32];
+        const std::string shown(text, std::to_chars(text, text + sizeof text, value, std::chars_format::general, 6).ptr);
+        throw std::invalid_argument("holds " + shown + ", which is out of range");
+      }
+    });
+    return Tensor::of(array_of(wide.array({intptr_t(values.size())}).attr("astype")(dtype)), wide.shape);
+  }
+
+  Tensor read_strings(bool stacked) const {
+    check_string_count(port_, room_);
+    std::vector<std::string_view> places;
+    without_gil_if_long(text_bytes_, [&] { places.resize(room_); });
+    return string_tensor(port_, read_elements(places.data(), stacked), [&](size_t index) {
+      if (py::object text = decode_string(places[index])) return text;
+      throw std::invalid_argument("is not valid JSON in UTF-8: string " + std::to_string(index) +
+                                  " has a bad escape or another encoding");
+    });
+  }
+};
+
+// Each string follows its 4-byte length.
+inline Tensor read_binary_strings(const Port& port, const Shape& shape, std::string_view data) {
+  const size_t count = product(shape), size = data.size();
+  const auto reject = [&] {
+    bad_request("invalid_tensor", "The ", size, " bytes of input ", port.shown, " are not the ", count,
+                " strings of its shape, each after its 4-byte length.");
+  };
+  check_string_count(port, count);
+  Tensor tensor = string_tensor(port, shape, [&](size_t index) {
+    uint32_t length = 0;
+    if (data.size() >= sizeof length) std::memcpy(&length, data.data(), sizeof length);
+    if (data.size() < sizeof length + length) reject();
+    PyObject* text = PyUnicode_DecodeUTF8(data.data() + sizeof length, length, nullptr);
+    if (!text && PyErr_ExceptionMatches(PyExc_UnicodeDecodeError)) {
+      PyErr_Clear();
+      bad_request("invalid_tensor", "Element ", index, " of input ", port.shown,
+                  " is not UTF-8; ONNX strings are text, so send other bytes as base64.");
+    }
+    data.remove_prefix(sizeof length + length);
+    return owned(text);
+  });
+  if (!data.empty()) reject();
+  return tensor;
+}
+
+// Little-endian and row-major. Numbers stay where they are, in `owner`.
+inline Tensor read_binary(const Port& port, const Shape& shape, std::string_view data, py::handle owner) {
+  const py::dtype dtype = port.dtype();
+  if (dtype.kind() == 'O') return read_binary_strings(port, shape, data);
+  if (const size_t needed = product(shape) * dtype.itemsize(); data.size() != needed) {
+    bad_request("invalid_tensor", port.title, " of shape ", shape, " and type ", port.datatype, " takes ", needed,
+                " bytes, but ", data.size(), " arrived.");
+  }
+  if (dtype.kind() != 'b') return {dtype, borrowed(owner), data.data(), shape, !PyBytes_Check(owner.ptr())};
+  const py::object bytes = make_array(py::dtype::of<uint8_t>(), {intptr_t(data.size())}, data.data(), owner, false);
+  return Tensor::of(array_of(bytes.attr("astype")(dtype)), shape);  // any byte but 0 is true
+}
+
+}  // namespace opserve
