@@ -1,5 +1,6 @@
 """What one model version has served: totals for metrics, and a recent window for timings."""
 
+import math
 import time
 import weakref
 from collections import Counter, deque
@@ -23,6 +24,7 @@ class Statistics:
         self.nodes = NodeTimings()
         self.failures: Counter[str] = Counter()  # by the error's code
         self.failed_seconds = 0.0
+        self.failed_at = -math.inf  # the last failure, on the monotonic clock
         self.restarts = 0
         self.batch_counts: Counter[int] = Counter()  # by rows
         self.batch_seconds: dict[int, float] = {}
@@ -53,6 +55,7 @@ class Statistics:
     def failed(self, code: str, seconds: float) -> None:
         self.failures[code] += 1
         self.failed_seconds += seconds
+        self.failed_at = time.monotonic()
 
     def ran(self, rows: int, seconds: float) -> None:
         self._recent_batches.append(rows)

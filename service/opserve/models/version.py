@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import math
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,6 +51,7 @@ class Version:
         self.configured: Mapping[str, Any] = {}  # what its folder said of them, when it last had these files
         self.statistics = Statistics()
         self.runner: Runner | None = None
+        self.stopped_at = -math.inf  # when it last lost its runner, on the monotonic clock
         self.codecs: dict[str, Codec] = {}
         self.fault: OpserveError | None = None
         self.timings_unavailable: str | None = None
@@ -128,6 +130,7 @@ class Version:
     def stop(self) -> None:
         runner, self.runner = self.runner, None
         if runner:
+            self.stopped_at = monotonic()
             self.info = self.info | {"batching": runner.scheduler.verdict.to_json()}
             runner.retire()
 
