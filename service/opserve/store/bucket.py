@@ -18,7 +18,7 @@ from obstore.store import S3Store
 from opserve.errors import OpserveError, Unavailable
 from opserve.store import disk
 from opserve.store.notices import CHANGED
-from opserve.store.objects import DamagedFile, Objects
+from opserve.store.objects import DamagedFile, Listed, Objects
 from opserve.store.records import StoredFile
 
 _UPLOAD = re.compile(f"files/[^/]+/{disk.RANDOM_NAME}(?=/)")
@@ -29,6 +29,7 @@ _CREATE_ATTEMPTS = 3
 
 class BucketObjects(Objects):
     readers = 16
+    _failures = (BaseError, OSError)
 
     def __init__(self, url: str, cache: Path) -> None:
         super().__init__()
@@ -37,9 +38,6 @@ class BucketObjects(Objects):
         self._staging = cache / "staging"
         self._refuses_overwrites = False
         self._cache_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-
-    def _connect(self) -> S3Store:
-        return self._quick
 
     @cached_property
     def _quick(self) -> S3Store:
@@ -50,13 +48,29 @@ class BucketObjects(Objects):
         """For a model's files, which may be large and the link slow."""
         return _client(self._url, timeout="3h", read_timeout="2m")
 
+    def read(self, key: str) -> bytes | None:
+        with self._explained():
+            try:
+                return bytes(obstore.get(self._quick, key).bytes())
+            except FileNotFoundError:
+                return None
+
+    def list_under(self, prefix: str) -> list[Listed]:
+        with self._explained():
+            try:
+                found = obstore.list(self._quick, prefix).collect()
+            except FileNotFoundError:
+                return []
+        now = time.time()
+        return [Listed(item["path"], now - item["last_modified"].timestamp()) for item in found]
+
     def create(self, key: str, content: bytes) -> bool:
         attempts_left = _CREATE_ATTEMPTS
         with self._explained():
             while True:
                 try:
                     self._check_conditional_writes()
-                    obstore.put(self._connect(), key, content, mode="create", use_multipart=False)
+                    obstore.put(self._quick, key, content, mode="create", use_multipart=False)
                     return True
                 except BaseError:
                     # A failed request may have been carried out, and a race may be lost with a reset
@@ -73,7 +87,7 @@ class BucketObjects(Objects):
             return
         try:
             for _ in range(2):
-                obstore.put(self._connect(), CHANGED, disk.random_name().encode(), mode="create")
+                obstore.put(self._quick, CHANGED, disk.random_name().encode(), mode="create")
         except AlreadyExistsError:
             self._refuses_overwrites = True
         else:
@@ -85,12 +99,12 @@ class BucketObjects(Objects):
 
     def hint(self, key: str, content: bytes) -> None:
         with self._explained():
-            obstore.put(self._connect(), key, content)
+            obstore.put(self._quick, key, content)
 
     def remove(self, keys: Sequence[str]) -> None:
         if keys:
             with self._explained():
-                obstore.delete(self._connect(), list(keys))
+                obstore.delete(self._quick, list(keys))
 
     def new_staging(self) -> Path:
         with disk.explained():

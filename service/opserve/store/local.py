@@ -1,14 +1,16 @@
-"""A store in a folder. obstore never calls fsync, and a file must be on disk before its name is."""
+"""A store in a folder, without obstore.
+
+That library takes 5 MB and never calls fsync, though a file must be on disk before its name is.
+"""
 
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from obstore.store import LocalStore
-
 from opserve.store import disk
-from opserve.store.objects import DamagedFile, Objects
+from opserve.store.objects import DamagedFile, Listed, Objects
 from opserve.store.records import StoredFile
 
 _RESERVE_BYTES = 64 * 1024
@@ -21,13 +23,28 @@ class LocalObjects(Objects):
         self._staging = self._root / "staging"
         self._spare_staging = cache / "staging"  # so that a server with a read-only store can still validate
         self._reserve = self._root / "reserve"
-        self._store: LocalStore | None = None
 
-    def _connect(self) -> LocalStore:
-        if self._store is None:
-            self._root.stat()
-            self._store = LocalStore(self._root)
-        return self._store
+    def read(self, key: str) -> bytes | None:
+        with self._explained():
+            try:
+                return (self._root / key).read_bytes()
+            except (FileNotFoundError, IsADirectoryError):
+                return None
+
+    def list_under(self, prefix: str) -> list[Listed]:
+        with self._explained():
+            return list(self._walk(prefix, time.time()))
+
+    def _walk(self, prefix: str, now: float) -> Iterator[Listed]:
+        """Skips what another server removes meanwhile. Any other fault must not pass for an empty folder."""
+        with suppress(FileNotFoundError), os.scandir(f"{self._root}/{prefix}") as entries:
+            for entry in entries:
+                key = f"{prefix}/{entry.name}"
+                if entry.is_dir():
+                    yield from self._walk(key, now)
+                else:
+                    with suppress(FileNotFoundError):
+                        yield Listed(key, now - entry.stat().st_mtime)
 
     def create(self, key: str, content: bytes) -> bool:
         with disk.explained():

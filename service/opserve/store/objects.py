@@ -1,4 +1,4 @@
-"""What the store needs from a folder or a bucket. Reading is common to both; writing is not."""
+"""What the store needs from a folder or a bucket."""
 
 import logging
 import time
@@ -7,10 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
-
-import obstore
-from obstore import exceptions
-from obstore.store import ObjectStore
 
 from opserve.errors import Unavailable
 from opserve.store.records import StoredFile
@@ -31,32 +27,17 @@ class Objects(ABC):
     """Keys are paths with slashes. An upload is a key under which one version's files lie."""
 
     readers = 1  # how many reads at once are worth their threads
+    _failures: tuple[type[Exception], ...] = (OSError,)  # those that mean that the store is out of reach
 
     def __init__(self) -> None:
         self._quiet_until = 0.0
 
-    def read(self, key: str) -> bytes | None:
-        with self._explained():
-            try:
-                return bytes(obstore.get(self._connect(), key).bytes())
-            except FileNotFoundError:
-                return None
-
-    def list_under(self, prefix: str) -> list[Listed]:
-        with self._explained():
-            try:
-                found = obstore.list(self._connect(), prefix).collect()
-            except FileNotFoundError:
-                return []
-        now = time.time()
-        return [Listed(item["path"], now - item["last_modified"].timestamp()) for item in found]
-
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        """obstore's messages hold addresses and paths, so they go to the log, at most once a minute."""
+        """The failures' messages hold addresses and paths, so they go to the log, at most once a minute."""
         try:
             yield
-        except (exceptions.BaseError, OSError) as error:
+        except self._failures as error:
             if time.monotonic() >= self._quiet_until:
                 self._quiet_until = time.monotonic() + 60
                 log.warning("The store failed: %s", str(error).partition("\n\nDebug source")[0])
@@ -66,8 +47,12 @@ class Objects(ABC):
             ) from error
 
     @abstractmethod
-    def _connect(self) -> ObjectStore:
-        """Raises FileNotFoundError while the store has not been made."""
+    def read(self, key: str) -> bytes | None:
+        """None if there is no such key, or the store has not been made."""
+
+    @abstractmethod
+    def list_under(self, prefix: str) -> list[Listed]:
+        """Every key below that folder, at any depth and in no order."""
 
     @abstractmethod
     def create(self, key: str, content: bytes) -> bool:

@@ -12,7 +12,6 @@ from typing import Any
 
 from opserve.errors import BadRequest, Conflict, NotFound, OpserveError, Unavailable
 from opserve.store import disk
-from opserve.store.bucket import BucketObjects
 from opserve.store.history import Entry, History
 from opserve.store.local import LocalObjects
 from opserve.store.log import ModelLog
@@ -277,6 +276,8 @@ def _open(location: str, cache: Path) -> Objects:
         return LocalObjects(Path(location).expanduser(), cache)
     if scheme != "s3":
         raise BadRequest(f"A store cannot be at {scheme}://: give --store a folder or s3://bucket/prefix.")
+    from opserve.store.bucket import BucketObjects  # obstore takes 5 MB, and a folder does without it
+
     return BucketObjects(location, cache)
 
 
