@@ -1,6 +1,7 @@
 """The server's settings, which are its flags and OPSERVE_* variables, and the settings of one model."""
 
 import contextlib
+import os
 import socket
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,8 +16,8 @@ from pydantic import (
     SecretStr,
     ValidationError,
     field_validator,
+    model_validator,
 )
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from opserve.errors import BadRequest, Problem
 from opserve.machine import usable_cores, usable_memory
@@ -29,11 +30,11 @@ def _split_on_commas(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
-_Several = NoDecode, BeforeValidator(_split_on_commas)
+_Several = BeforeValidator(_split_on_commas)
 
 
-class ServerSettings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="OPSERVE_", env_ignore_empty=True, protected_namespaces=())
+class ServerSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", validate_default=True, protected_namespaces=())
 
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(
@@ -42,19 +43,19 @@ class ServerSettings(BaseSettings):
     store: str = Field(
         default="opserve-store", description="Where uploads are kept: a folder, or s3://bucket/prefix."
     )
-    models: Annotated[list[Path], *_Several] = Field(
+    models: Annotated[list[Path], _Several] = Field(
         default=[], description="A read-only folder of models. Repeatable."
     )
     model_name: str | None = Field(
         default=None, description="The name for a --models folder that is itself one model."
     )
-    ops: Annotated[list[str], *_Several] = Field(
+    ops: Annotated[list[str], _Several] = Field(
         default=[], description="A Python file, module or shared library of custom ops. Repeatable."
     )
     allow_kernels: bool = Field(
         default=False, description="Accept models with OpenCL kernels, which are native code."
     )
-    allowed_hosts: Annotated[list[str], *_Several] = Field(
+    allowed_hosts: Annotated[list[str], _Several] = Field(
         default=[],
         description="A host name, such as a proxy's, that requests and web pages may use. Repeatable.",
     )
@@ -98,6 +99,14 @@ class ServerSettings(BaseSettings):
     # No flags for these: a command line is visible to every user of the machine.
     admin_token: SecretStr | None = None
     api_token: SecretStr | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_variables(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """In any case of letters, and unless empty. pydantic-settings would take 1.5 MB to do the same."""
+        variables = {name.lower(): value for name, value in os.environ.items() if value}
+        found = {name: value for name in cls.model_fields if (value := variables.get(f"opserve_{name}"))}
+        return {**found, **given}
 
     @field_validator("port", mode="before")
     @classmethod

@@ -186,3 +186,11 @@ def test_loading_and_deleting_leaves_nothing_behind(start_server):
         cycle()
     wait_for(lambda: process.num_fds() <= before, 10)
     assert sum(file.stat().st_size for file in server.store.rglob("*") if file.is_file()) < 1 << 20
+
+
+def test_variables_in_any_case_yield_to_flags_and_count_as_unset_when_empty(monkeypatch):
+    for name, value in {"opserve_max_loaded": "7", "OPSERVE_THREADS": "3", "OPSERVE_HOST": ""}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("OPSERVE_URL", "the client's, and no setting")
+    settings = ServerSettings(threads=5)
+    assert (settings.max_loaded, settings.threads, settings.host) == (7, 5, "127.0.0.1")
