@@ -9,6 +9,7 @@ import typer
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from opserve.cli.unused_imports import skip_unused_imports
 from opserve.errors import BadRequest
 from opserve.logs import configure_logging
 from opserve.settings import ServerSettings
@@ -23,6 +24,7 @@ def serve(**flags: Any) -> None:
     configure_logging(settings.log_format, settings.log_level)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until uvicorn takes over
     forks = Forks()  # it imports the runtime while this process imports the server
+    skip_unused_imports()
     from opserve.http.server import run
 
     run(settings, forks)
