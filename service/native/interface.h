@@ -56,7 +56,7 @@ struct Port {
     shown = text_of(py::repr(key));
     title = "Input " + shown;
     optional = port.attr("optional").cast<bool>();
-    has_text_keys = port.attr("key_datatype").equal(py::str("BYTES"));
+    has_text_keys = py::object(port.attr("key_datatype")).equal(py::str("BYTES"));
     if (const py::dict known = datatypes("DATATYPES"); known.contains(datatype)) dtype_ = known[datatype.c_str()].attr("numpy");
     if (port.attr("shape").is_none()) return;
     declared.emplace();

@@ -42,7 +42,7 @@ inline py::object row_key(py::handle inputs, py::handle batched, py::handle padd
   key.reserve(96);
   const auto add_number = [&](intptr_t number) { key.append(reinterpret_cast<const char*>(&number), sizeof number); };
   const auto add_text = [&](std::string_view text) { add_number(text.size()), key.append(text); };
-  const auto alone = [] { return py::make_tuple(py::none(), 0); };
+  const auto alone = []() -> py::object { return py::make_tuple(py::none(), 0); };
   const intptr_t length = integer_of(length_class);
   add_number(length);
   intptr_t rows = 0;
@@ -67,7 +67,8 @@ inline py::object row_key(py::handle inputs, py::handle batched, py::handle padd
     add_number(shape.size());
     for (const intptr_t size : shape) add_number(size);
   }
-  return rows && found == py::len(batched) ? py::make_tuple(bytes_of(key), rows) : alone();
+  if (!rows || found != py::len(batched)) return alone();
+  return py::make_tuple(bytes_of(key), rows);
 }
 
 inline py::object copy_rows(py::handle arrays, py::handle memory, py::handle offset) {

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.codecs.binary import read_binary, write_binary
-from opserve.codecs.json_reading import read_tensor, split_json
+from opserve.codecs._compiled import read_binary_tensor, read_json_tensor, write_binary_tensor
 from opserve.errors import BadRequest
 from opserve.signature import Port, Signature
 from opserve.values import Array, Values
@@ -44,7 +43,7 @@ def write_binary_request(
     for name, value in inputs.items():
         if value is not None:
             array = _as_array(ports.get(name), value)
-            blobs.append(write_binary(array))
+            blobs.append(write_binary_tensor(array))
             layout = {"datatype": BY_NUMPY[array.dtype].name, "shape": array.shape}
             tensors.append({"name": name, **layout, "parameters": {"binary_data_size": len(blobs[-1])}})
     outputs = [{"name": name} for name in wanted]
@@ -60,9 +59,7 @@ def _as_array(port: Port | None, value: Any) -> Array:
     if array is not None and (converted := _without_loss(array, datatype.numpy)) is not None:
         return converted
     # The server's own reader, so that the same values are refused in the same words.
-    text = to_json({"value": value}, f"Input {port.name!r}")
-    outline, spans = split_json(text)
-    read = read_tensor(port.name, datatype, json.loads(outline)["value"], text, spans)
+    read = read_json_tensor(port, to_json(value, f"Input {port.name!r}"))
     return read.reshape(array.shape) if array is not None and not array.size else read
 
 
@@ -84,9 +81,7 @@ def read_binary_reply(content: bytes, json_length: int) -> tuple[int, Values]:
     for tensor in reply["outputs"]:
         name, size = tensor["name"], tensor["parameters"]["binary_data_size"]
         data = bytearray(memoryview(content)[at : at + size])  # a copy is aligned, and can be written to
-        outputs[name] = read_binary(
-            name, DATATYPES[tensor["datatype"]], tuple(tensor["shape"]), memoryview(data)
-        )
+        outputs[name] = read_binary_tensor(Port(name, tensor["datatype"], None), tensor["shape"], data)
         at += size
     return int(reply["model_version"]), outputs
 
@@ -104,7 +99,7 @@ def _read_output(port: Port, value: Any) -> Any:
 
 
 def _read_tensor(port: Port, nested: Any) -> Array:
-    return read_tensor(port.name, DATATYPES[port.datatype], nested, b"", [])
+    return read_json_tensor(port, json.dumps(nested).encode())
 
 
 def _read_map(port: Port, entries: Any) -> dict[Any, Any]:

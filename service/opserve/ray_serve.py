@@ -85,10 +85,10 @@ def _replica(flags: Mapping[str, Any]) -> Starlette:
 async def _serving(settings: ServerSettings) -> AsyncIterator[dict[str, Gate]]:
     with contextlib.closing(Workshop(settings, Forks())) as workshop:
         # Every request has come through a proxy, so none counts as local.
-        async with assembled(settings, workshop, bound_address="0.0.0.0") as (parts, inference):
+        async with assembled(settings, workshop, bound_address="0.0.0.0") as (parts, routes):
             while not parts.registry.ready:  # Ray sends requests as soon as this yields
                 await asyncio.sleep(0.05)
-            yield {"gate": Gate(parts, inference)}
+            yield {"gate": Gate(parts, routes)}
 
 
 async def _enter_gate(scope: Scope, receive: Receive, send: Send) -> None:

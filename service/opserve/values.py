@@ -1,29 +1,28 @@
 """What flows into and out of a model."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
+Bytes = bytes | memoryview
 Shape = tuple[int, ...]
 # By name: an array; a list for a sequence; a dict for a map; None for an optional value that is absent.
 Values = dict[str, Any]
+Allocate = Callable[[int], Array]  # gives that many bytes, for a large tensor
 
-_OBJECT_OVERHEAD = 56  # what Python spends on a string or a number, besides its content
+LARGE_BYTES = 256 << 10  # what takes the event loop about a millisecond to convert
 
 
-def size_in_bytes(values: Iterable[Any]) -> int:
-    """Roughly the memory that these values hold."""
-    total = 0
-    for value in values:
-        if type(value) is np.ndarray:
-            total += value.nbytes
-            if value.dtype.hasobject:
-                total += sum(map(len, value.flat)) + _OBJECT_OVERHEAD * value.size
-        elif isinstance(value, list | dict):
-            total += size_in_bytes(value)
-        else:
-            total += _OBJECT_OVERHEAD
-    return total
+def private_bytes(size: int) -> Array:
+    return np.empty(size, np.uint8)
+
+
+def empty_array(shape: Shape, dtype: np.dtype[Any], allocate: Allocate) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    if dtype.hasobject or size < LARGE_BYTES:
+        return np.empty(shape, dtype)
+    return allocate(size).view(dtype).reshape(shape)

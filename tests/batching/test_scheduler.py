@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from opserve.errors import BadRequest, DeadlineExceeded, Unavailable, WorkerDied
-from opserve.inference.batches import Cost, Job
+from opserve.inference.cost import Cost
+from opserve.inference.request import Request
 from opserve.inference.scheduler import MAX_QUEUE_BYTES, Scheduler
 from opserve.ipc.merging import Verdict
 from opserve.settings import ModelSettings
@@ -19,7 +20,7 @@ REJECTED, FATAL = -1, -2
 
 
 def job(rows=1, width=1, k=1, first=0, outputs=("y",), arrived=0.0, deadline=math.inf):
-    made = Job()
+    made = Request()
     made.inputs = {
         "x": np.arange(first, first + rows * width, dtype=float).reshape(rows, width),
         "k": np.array(k),
@@ -83,10 +84,10 @@ class AnyHistory(RuleBasedStateMachine):
     @rule(lane=st.integers(0, 2), trouble=st.sampled_from([None] * 5 + ["stopped", "mismatch"]))
     def end_a_run(self, lane, trouble):
         batch = self.scheduler.running[lane % len(self.scheduler.running)]
-        inputs = batch.inputs() if batch.verdict.enabled else batch.jobs[0].inputs
+        inputs = batch.inputs() if batch.verdict.enabled else batch.requests[0].inputs
         if trouble == "stopped":
             self.scheduler.interrupt(batch)
-        elif trouble == "mismatch" and len(batch.jobs) > 1:
+        elif trouble == "mismatch" and len(batch.requests) > 1:
             self.scheduler.distrust(batch)
             self.scheduler.change_verdict(Verdict(False, ""))
             self.rows_are_capped = False

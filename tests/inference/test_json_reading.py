@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-
 from opserve.codecs.json_reading import parse_outline, read_tensor, split_json
 from opserve.codecs.json_writing import write_tensor
+
 from opserve.errors import OpserveError
 from opserve_ops.datatypes import BY_NUMPY, DATATYPES
 

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, Trans
 
 from opserve.cli.options import DEFAULT_URL, Token, Url, show_problems
 from opserve.client import Client
-from opserve.codecs.json_writing import write_value
+from opserve.codecs._compiled import write_json
 from opserve.errors import BadRequest
 from opserve.logs import printable
 
@@ -76,7 +76,7 @@ def infer(
         outputs = client.infer(
             name, request["inputs"], outputs=output or request.get("outputs"), version=version
         )
-    members = (f"{json.dumps(key)}: {write_value(value).decode()}" for key, value in outputs.items())
+    members = (f"{json.dumps(key)}: {write_json(value).decode()}" for key, value in outputs.items())
     typer.echo(f'{{"outputs": {{{", ".join(members)}}}}}')
 
 

@@ -1,8 +1,9 @@
-"""gzip and deflate over a whole body."""
+"""gzip and deflate. zlib lets go of the GIL while it works."""
 
 import zlib
 
 from opserve.errors import BadRequest, TooLarge
+from opserve.values import Bytes
 
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 MAX_COMPRESSED_REPLY = 32 << 20  # tritonclient refuses to expand more
@@ -23,11 +24,12 @@ def reply_encoding(accept_encoding: str) -> str | None:
     return encoding if encoding in _WINDOW_BITS else None
 
 
-def compress(body: bytes, encoding: str) -> bytes:
-    return zlib.compress(body, level=1, wbits=_WINDOW_BITS[encoding])
+def compress(pieces: list[Bytes], encoding: str) -> list[Bytes]:
+    packer = zlib.compressobj(level=1, wbits=_WINDOW_BITS[encoding])
+    return [*filter(None, map(packer.compress, pieces)), packer.flush()]
 
 
-def decompress(body: bytes, encoding: str, limit: int) -> bytes:
+def decompress(body: Bytes, encoding: str, limit: int) -> bytes:
     # Measured first and in steps, so that a body which expands past the limit never takes that memory.
     expander = zlib.decompressobj(_WINDOW_BITS[encoding])
     size = 0

@@ -15,8 +15,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from opserve.errors import BadRequest, NotFound, OpserveError, file_fault
 from opserve.http import openapi
-from opserve.http.inference import Inference, is_inference
-from opserve.http.replies import JsonResponse, error_response, given_request_id, log_request, new_request_id
+from opserve.http.inference import InferenceRoutes, is_inference
+from opserve.http.replies import JsonResponse, error_response, log_request, request_id_of
 from opserve.http.routes import catalogue, changes, console, metrics, models, protocol, repository
 from opserve.http.routes.common import Parts
 
@@ -38,14 +38,14 @@ log = logging.getLogger(__name__)
 
 
 class Gate:
-    def __init__(self, parts: Parts, inference: Inference) -> None:
+    def __init__(self, parts: Parts, routes: InferenceRoutes) -> None:
         self.api = create_api(parts)
         self._access = parts.access
-        self._inference = inference
+        self._routes = routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
-        request_id, began, status = given_request_id(headers) or new_request_id(), monotonic(), 0
+        request_id, began, status = request_id_of(headers), monotonic(), 0
         added = [(b"x-request-id", request_id), (b"x-content-type-options", b"nosniff")]
 
         async def send_marked(message: Message) -> None:
@@ -55,8 +55,9 @@ class Gate:
             await send(message)
 
         try:
-            if method == "POST" and (head := self._inference.admit(path, scope["query_string"], headers)):
-                return await self._inference.serve(head, receive, send)
+            query = scope["query_string"].decode("latin-1")
+            if method == "POST" and (admitted := self._routes.admit(path, query, headers)):
+                return await self._routes.serve(*admitted, receive, send)
             self._access.check_site(headers)
             await self.api(scope, receive, send_marked)
         except OpserveError as error:

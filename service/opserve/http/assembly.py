@@ -2,35 +2,38 @@
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 from opserve.errors import BadRequest
 from opserve.http.access import Access
-from opserve.http.inference import Inference
+from opserve.http.inference import InferenceRoutes
 from opserve.http.routes.common import Parts
-from opserve.inference.dataplane import DataPlane
+from opserve.inference.entry import Inference
 from opserve.models.changes import Changes
 from opserve.models.registry import Registry
 from opserve.settings import ServerSettings
 from opserve.supervisor.workshop import Workshop
 
 _BLOCKING_THREADS = 32  # for the store and the disk; a slow upload or an outage must not hold them all
+_GIL_SECONDS = 2e-4  # how long another thread may keep the event loop waiting; the default is 5 ms
 
 
 @contextlib.asynccontextmanager
 async def assembled(
     settings: ServerSettings, workshop: Workshop, bound_address: str
-) -> AsyncIterator[tuple[Parts, Inference]]:
+) -> AsyncIterator[tuple[Parts, InferenceRoutes]]:
     for folder in settings.models:
         if not folder.is_dir():
             raise BadRequest(f"--models {folder} is not a folder; give the folder that holds the models.")
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_THREADS))
+    sys.setswitchinterval(_GIL_SECONDS)
     registry = Registry(settings, workshop)
     await workshop.open()
     await registry.open()
     try:
-        plane, access = DataPlane(registry), Access(settings, bound_address)
-        yield Parts(registry, Changes(registry), plane, access), Inference(plane, access)
+        inference, access = Inference(registry), Access(settings, bound_address)
+        yield Parts(registry, Changes(registry), inference, access), InferenceRoutes(inference, access)
     finally:
         await registry.close()

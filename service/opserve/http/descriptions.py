@@ -58,7 +58,7 @@ def describe_model(model: Model, version: Version | None, *, brief: bool = False
     if version and version.fault:
         info = {**info, "problems": [problem.to_json() for problem in version.fault.problems]}
     plan = runner.report.plan if runner else None
-    worker = plan and {"instances": plan.instances, "threads": 1 + (plan.pool_threads - 1) // plan.instances}
+    worker = plan and {"instances": plan.instances, "threads": plan.threads_each}
     return {"problems": [], **info, **described, "worker": worker}
 
 
@@ -111,7 +111,6 @@ def oip_config(model: Model, version: Version) -> dict[str, Any]:
 
 def oip_statistics(version: Version, replica: str) -> dict[str, Any]:
     statistics = version.statistics
-    statistics.fold()
     seconds = dict(zip(STAGES, statistics.stage_seconds.tolist(), strict=True))
 
     def spent(count: int, total: float) -> dict[str, int]:

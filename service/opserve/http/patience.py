@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, ClassVar
@@ -11,10 +12,12 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from opserve.errors import BadRequest, OpserveError, TooLarge, Unavailable
 from opserve.http.replies import error_parts
-from opserve.inference.dataplane import DataPlane
+from opserve.inference.budget import Budget
+from opserve.values import Bytes
 
 KEEP_ALIVE_SECONDS = 75  # longer than proxies keep theirs, so that the proxy is the one that closes
 MAX_HEAD_BYTES = 64 << 10
+BYTES_A_TURN = 1 << 20  # that one connection may read or write before the event loop serves the others
 _SLOWEST_BYTES_A_SECOND = 1024
 
 
@@ -22,7 +25,7 @@ _SLOWEST_BYTES_A_SECOND = 1024
 class Limits:
     connections: int
     stall_seconds: float
-    plane: DataPlane  # whose budget holds the replies that are not yet read
+    budget: Budget  # which holds the replies that are not yet read
 
 
 class _Flow(FlowControl):
@@ -47,7 +50,8 @@ class PatientProtocol(HttpToolsProtocol):
         self.receiving = False  # between a request's first byte and its last
         self.in_head = False
         self._refused = False
-        self._bytes_in = 0  # since the last inspection
+        self.bytes_moved = 0  # since the last inspection
+        self.pending_bytes = 0  # of a reply, that the transport has not been given yet
         self._head_bytes = 0
         self._unsent = 0
         self._held = 0
@@ -60,6 +64,7 @@ class PatientProtocol(HttpToolsProtocol):
         self._refused = len(self.connections) > self.limits.connections
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.pending_bytes = 0
         self._hold(0)
         super().connection_lost(exc)
 
@@ -68,7 +73,7 @@ class PatientProtocol(HttpToolsProtocol):
             return self.refuse(
                 Unavailable("The server has too many connections; try again shortly.", code="overloaded")
             )
-        self._bytes_in += len(data)
+        self.bytes_moved += len(data)
         was_in_head = self.in_head
         self.parse(data)
         if self.in_head:
@@ -85,11 +90,16 @@ class PatientProtocol(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._hold(self.transport.get_write_buffer_size())
+        self.hold_unsent()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._hold(0)
+        self.bytes_moved += max(0, self._held - self.pending_bytes)
+        self._hold(self.pending_bytes)
+
+    def hold_unsent(self) -> None:
+        buffered = self.transport.get_write_buffer_size() if self.flow.write_paused else 0
+        self._hold(self.pending_bytes + buffered)
 
     def send_400_response(self, msg: str) -> None:
         self.refuse(
@@ -111,7 +121,7 @@ class PatientProtocol(HttpToolsProtocol):
     def inspect(self, now: float, elapsed: float) -> None:
         """Bytes that move buy time, up to the stall limit; so a trickle runs out of it too."""
         unsent = self.transport.get_write_buffer_size()
-        moved, self._bytes_in, self._unsent = self._bytes_in + abs(self._unsent - unsent), 0, unsent
+        moved, self.bytes_moved, self._unsent = self.bytes_moved + abs(self._unsent - unsent), 0, unsent
         if unsent or (self.receiving and self._awaits_client()):
             bought = self._allowance + moved / _SLOWEST_BYTES_A_SECOND - elapsed
             self._allowance, self._idle_since = min(bought, self.limits.stall_seconds), now
@@ -128,8 +138,22 @@ class PatientProtocol(HttpToolsProtocol):
         return not self.flow.read_paused and not (self.cycle and self.cycle.waiting_for_100_continue)
 
     def _hold(self, size: int) -> None:
-        self.limits.plane.free_bytes += self._held - size
+        self.limits.budget.free_bytes += self._held - size
         self._held = size
+
+
+def in_turns(pieces: list[Bytes]) -> Iterator[list[Bytes]]:
+    """Empties `pieces` as it goes, so that a long reply is freed bit by bit."""
+    pieces.reverse()
+    while pieces:
+        turn, room = [], BYTES_A_TURN
+        while pieces and room:
+            if len(piece := pieces.pop()) > room:
+                pieces.append(memoryview(piece)[room:])
+                piece = memoryview(piece)[:room]
+            turn.append(piece)
+            room -= len(piece)
+        yield turn
 
 
 def head_too_large() -> TooLarge:

@@ -3,20 +3,19 @@
 import itertools
 import json
 import logging
-import re
 import secrets
 from typing import Any
 
 import orjson
 from starlette.responses import Response
 
+from opserve.codecs._compiled import is_safe_id
 from opserve.errors import OpserveError
 from opserve.statuses import status_of
 
 Headers = dict[bytes, bytes]  # by lowercase name
 
 _EXTRA_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}, 504: {"retry-after": "1"}}
-_SAFE_ID = re.compile(rb"[\w.:=@/+-]{1,128}")
 _ID_PATTERN = secrets.token_hex(4).encode() + b"-%d"
 _numbers = itertools.count(1)
 
@@ -41,13 +40,10 @@ def error_response(error: OpserveError) -> Response:
     return Response(body, status, headers, JsonResponse.media_type)
 
 
-def given_request_id(headers: Headers) -> bytes | None:
+def request_id_of(headers: Headers) -> bytes:
+    """The caller's, if it is safe in a header and a log line, or else a new one."""
     given = headers.get(b"x-request-id")
-    return given if given and _SAFE_ID.fullmatch(given) else None
-
-
-def new_request_id() -> bytes:
-    return _ID_PATTERN % next(_numbers)
+    return given if given and is_safe_id(given) else _ID_PATTERN % next(_numbers)
 
 
 def log_request(

@@ -75,10 +75,12 @@ def _reuse_large_buffers() -> None:
 async def _serve(settings: ServerSettings, workshop: Workshop) -> None:
     listener = _listen(settings)
     address, port = listener.getsockname()[:2]
-    async with assembled(settings, workshop, address) as (parts, inference):
-        Connection.limits = Limits(settings.max_connections, settings.client_timeout_s, parts.plane)
-        Connection.inference = inference if settings.direct_inference else None
-        server = _Server(_configure(Gate(parts, inference), settings))
+    async with assembled(settings, workshop, address) as (parts, routes):
+        Connection.limits = Limits(
+            settings.max_connections, settings.client_timeout_s, parts.inference.budget
+        )
+        Connection.routes, Connection.is_direct = routes, settings.direct_inference
+        server = _Server(_configure(Gate(parts, routes), settings))
         parts.is_stopping = lambda: server.should_exit
         log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
         if not parts.access.can_be_changed:

@@ -5,19 +5,24 @@ It has no clock, does no I/O and calls nobody: its owner tells it the time and c
 
 import math
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
-
+from opserve.codecs._compiled import size_in_bytes
 from opserve.errors import DeadlineExceeded, OpserveError, TooLarge, Unavailable
-from opserve.inference.batches import Batch, Cost, Job, Run, Split
-from opserve.ipc.merging import Verdict, cut_inputs, cut_outputs, merge_key, misshapen_output
+from opserve.inference.batch_size import BatchSize
+from opserve.inference.batches import Batch
+from opserve.inference.cost import Cost
+from opserve.inference.overload import Backlog, Patience, too_late
+from opserve.inference.queue import Queue
+from opserve.inference.request import Request, Run
+from opserve.inference.splits import Split
+from opserve.ipc.merging import Verdict, cut_outputs, merge_key, misshapen_output
 from opserve.settings import ModelSettings
-from opserve.values import Values, size_in_bytes
+from opserve.values import Allocate, Values, private_bytes
 
 MAX_QUEUE_BYTES = 256 << 20
+_RUN_MARGIN = 1.1
 
 
 class Scheduler:
@@ -28,69 +33,77 @@ class Scheduler:
         cost: Cost,
         row_input: str | None = None,
         max_output_bytes: int = 1 << 40,
+        *,
+        sheds: bool = False,
     ) -> None:
         """`row_input` is the input whose first axis counts the rows of a request that runs alone.
 
         `max_output_bytes` is for a split request, whose outputs gather outside the worker and its limits.
+        If it `sheds`, it refuses what the measured cost says cannot be answered in time.
         """
         self.verdict = verdict
         self.settings = settings
         self.cost = cost
+        self.allocate: Allocate = private_bytes
+        self.patience = Patience()
+        self.queue = Queue()
+        self.retries: deque[list[Request]] = deque()
         self.running: list[Batch] = []
-        self.settled: list[Job] = []
-        self.waiting = 0
-        self._waiting_bytes = 0
+        self.settled: list[Request] = []
         self._row_input = row_input
         self._max_output_bytes = max_output_bytes
-        self._groups: dict[Hashable, deque[Job]] = {}  # served in turn
-        self._retries: deque[list[Job]] = deque()
+        self._sheds = sheds
+        self._batch_size = BatchSize(cost)
+        self._backlog = Backlog()
+
+    @property
+    def waiting(self) -> int:
+        return self.queue.count
 
     @property
     def has_callers(self) -> bool:
-        return any(self._live_jobs())
+        return any(self._live_requests())
 
     def check_room(self, size: int) -> None:
-        if self.waiting >= self.settings.max_queue or (
-            self.waiting and self._waiting_bytes + size > MAX_QUEUE_BYTES
-        ):
+        queue = self.queue
+        if queue.count >= self.settings.max_queue or (queue.count and queue.size + size > MAX_QUEUE_BYTES):
             raise Unavailable(
-                f"The model's queue is full, with {self.waiting} requests; try again or add replicas.",
+                f"The model's queue is full, with {queue.count} requests; try again or add replicas.",
                 code="queue_full",
             )
 
-    def submit(self, job: Job) -> None:
-        job.size = size_in_bytes(job.inputs.values())
-        self.check_room(job.size)
-        self._enqueue(job)
+    def submit(self, request: Request) -> None:
+        request.size, queue = size_in_bytes(request.inputs), self.queue
+        if queue.count:
+            self.check_room(request.size)
+            if self._sheds:
+                self._backlog.check(request, queue.count, queue.size, len(self.running) or 1)
+        self._enqueue(request)
 
     def take(self, now: float) -> Batch | None:
         """The next batch for a free worker."""
-        # A job that was present at a crash runs with no other, so that the next crash has one suspect.
-        if self.running and self.running[0].jobs[0].crashes:
+        # A request that was present at a crash runs with no other, so that the next crash has one suspect.
+        if self.running and self.running[0].requests[0].crashes:
             return None
-        while self._retries:
-            jobs = [job for job in self._retries[0] if not job.done]
-            if jobs and jobs[0].crashes and self.running:
+        while self.retries:
+            requests = [request for request in self.retries[0] if not request.done]
+            if requests and requests[0].crashes and self.running:
                 return None
-            self._retries.popleft()
-            if jobs:
-                return self._start(jobs, now)
-        for key, group in self._groups.items():
-            if not self.settings.max_delay_ms or self._ready_at(group) <= now:
-                jobs = self._draw(group)
-                del self._groups[key]
-                if group:
-                    self._groups[key] = group
-                return self._start(jobs, now)
+            self.retries.popleft()
+            if requests:
+                return self._start(requests, now)
+        while group := self._next_group(now):
+            if batch := self._draw(group, now):
+                return batch
         return None
 
     def finish(self, batch: Batch, outputs: Values, seconds: float) -> Verdict | None:
         """Gives a verdict that withdraws merging, if the outputs show that it was wrong."""
         self.running.remove(batch)
-        self.cost.record(seconds, batch.size)
+        self._learn(batch, seconds)
         verdict, run = self.verdict, batch.run
         if not batch.is_merged:
-            self._settle(batch.jobs[0], outputs, run)
+            self._settle(batch.requests[0], outputs, run)
         elif batch.verdict is not verdict or not verdict.enabled:
             self._retry_whole_and_alone(batch)
         elif name := misshapen_output(verdict, outputs, run.rows, batch.length):
@@ -100,24 +113,24 @@ class Scheduler:
                 return replace(verdict, enabled=False, reason=reason)
         else:
             stop = 0
-            for job in batch.jobs:
-                start, stop = stop, stop + job.rows
-                self._settle(job, cut_outputs(verdict, outputs, start, stop, job.length), run)
+            for request in batch.requests:
+                start, stop = stop, stop + request.rows
+                self._settle(request, cut_outputs(verdict, outputs, start, stop, request.length), run)
         return None
 
     def fail(self, batch: Batch, error: OpserveError) -> None:
         """Halves the batch until the culprit is alone."""
         self.running.remove(batch)
-        half = len(batch.jobs) // 2
+        half = len(batch.requests) // 2
         if half:
-            self._retries.extendleft((batch.jobs[half:], batch.jobs[:half]))
+            self.retries.extendleft((batch.requests[half:], batch.requests[:half]))
         else:
-            self._settle(batch.jobs[0], error, batch.run)
+            self._settle(batch.requests[0], error, batch.run)
 
     def interrupt(self, batch: Batch) -> None:
         """The run was stopped through no fault of those who still wait for it."""
         self.running.remove(batch)
-        self._retries.extendleft([job] for job in reversed(batch.jobs))
+        self.retries.extendleft([request] for request in reversed(batch.requests))
 
     def distrust(self, batch: Batch) -> None:
         """A check found that merging changed an answer."""
@@ -125,196 +138,194 @@ class Scheduler:
         self._retry_whole_and_alone(batch)
 
     def crash(self, error: OpserveError, tolerated: int = 0) -> None:
-        """The worker died. A job fails if it was alone there and has seen `tolerated` crashes before."""
-        jobs = [job for batch in self.running for job in batch.jobs]
-        if len(jobs) == 1 and jobs[0].crashes >= tolerated:
-            self._settle(jobs[0], error, self.running[0].run)
-        for job in reversed(jobs):
-            job.crashes += 1
-            self._retries.appendleft([job])
+        """The worker died. A request fails if it was alone there and has seen `tolerated` crashes before."""
+        requests = [request for batch in self.running for request in batch.requests]
+        if len(requests) == 1 and requests[0].crashes >= tolerated:
+            self._settle(requests[0], error, self.running[0].run)
+        for request in reversed(requests):
+            request.crashes += 1
+            self.retries.appendleft([request])
         self.running.clear()
 
     def change_verdict(self, verdict: Verdict) -> None:
         self.verdict = verdict
-        retries, self._retries = self._retries, deque()
-        for jobs in retries:
-            self._retries.extend([job] for job in jobs)
-        for job in sorted(
-            (job for group in self._groups.values() for job in group), key=lambda job: job.arrived
-        ):
-            self._dequeue(job)
-            self._forget_parts(job)
-            self._enqueue(job)
+        self.retries = deque([request] for requests in self.retries for request in requests)
+        for request in sorted(self.queue, key=lambda request: request.arrived):
+            self._withdraw(request)
+            self._enqueue(request)
 
-    def cancel(self, job: Job) -> None:
-        job.done = True
-        if job.queued:
-            self._dequeue(job)
-        self._forget_parts(job)
+    def cancel(self, request: Request) -> None:
+        request.done = True
+        self._withdraw(request)
 
     def expire(self, now: float) -> float:
-        """Fails the jobs whose deadline has passed, and gives the next time at which one may."""
+        """Fails the requests whose deadline has passed, and gives the next time at which one may."""
         earliest = math.inf
-        for job in list(self._live_jobs()):
-            if job.deadline > now:
-                earliest = min(earliest, job.deadline)
+        for request in list(self._live_requests()):
+            if request.deadline > now:
+                earliest = min(earliest, request.deadline)
             else:
-                self._settle(job, deadline_exceeded(job.deadline - job.began))
+                self._settle(request, deadline_exceeded(request.deadline - request.began))
         return earliest
 
     def fail_all(self, error: OpserveError) -> None:
-        for job in list(self._live_jobs()):
-            self._settle(job, error)
-        self._retries.clear()
+        for request in list(self._live_requests()):
+            self._settle(request, error)
+        self.retries.clear()
 
     def next_ready(self) -> float:
         """When a batch that is waiting to fill should start."""
-        return min(map(self._ready_at, self._groups.values()), default=math.inf)
+        return min(map(self._ready_at, self.queue.groups.values()), default=math.inf)
+
+    def next_seconds(self) -> float:
+        """About how long the next batch will take."""
+        return self.cost.seconds(int(min(self.queue.size, self._batch_size.limit())))
 
     def stop_at(self, batch: Batch) -> float:
         """At once if all its callers have gone; if some have, once it is so overdue that they may be why."""
-        gone = sum(job.done for job in batch.jobs)
-        if gone == len(batch.jobs):
+        gone = sum(request.done for request in batch.requests)
+        if gone == len(batch.requests):
             return -math.inf
         return batch.run.started + 0.05 + 4 * self.cost.seconds(batch.size) if gone else math.inf
 
-    def _live_jobs(self) -> Iterator[Job]:
-        lists = (*self._groups.values(), *self._retries, *(batch.jobs for batch in self.running))
-        return (job.whole or job for jobs in lists for job in jobs if not job.done)
+    def _live_requests(self) -> Iterator[Request]:
+        lists: tuple[Iterable[Request], ...]
+        lists = (self.queue, *self.retries, *(batch.requests for batch in self.running))
+        return (each.whole or each for requests in lists for each in requests if not each.done)
 
-    def _enqueue(self, job: Job) -> None:
+    def _enqueue(self, request: Request) -> None:
         if self.verdict.enabled:
-            job.key, job.rows, job.length = merge_key(self.verdict, job.inputs)
+            request.key, request.rows, request.length = merge_key(self.verdict, request.inputs)
         else:
-            job.key, job.length = None, 0
-        if job.key is None:
-            shape = getattr(job.inputs.get(self._row_input or ""), "shape", ())
-            job.rows = shape[0] if shape else 1
-        if (group := self._groups.get(job.key)) is None:
-            group = self._groups[job.key] = deque()
-        group.append(job)
-        job.queued = True
-        self.waiting += 1
-        self._waiting_bytes += job.size
+            request.key, request.length = None, 0
+        if request.key is None:
+            shape = getattr(request.inputs.get(self._row_input or ""), "shape", ())
+            request.rows = shape[0] if shape else 1
+        self.queue.add(request)
 
-    def _dequeue(self, job: Job) -> None:
-        group = self._groups[job.key]
-        group.remove(job)
-        if not group:
-            del self._groups[job.key]
-        self._leave_queue(job)
+    def _withdraw(self, request: Request) -> None:
+        if request.queued:
+            self.queue.remove(request)
+        for part in request.split.parts if request.split else ():
+            part.done, part.whole = True, None
+        request.split = None
 
-    def _leave_queue(self, job: Job) -> None:
-        job.queued = False
-        self.waiting -= 1
-        self._waiting_bytes -= job.size
+    def _next_group(self, now: float) -> deque[Request] | None:
+        groups = self.queue.groups.values()
+        for group in groups:
+            if not self.settings.max_delay_ms or self._ready_at(group) <= now:
+                if now < self.patience.holds_until and self._will_leave(group[-1], now):
+                    return max(groups, key=lambda other: other[-1].began)
+                return group
+        return None
 
-    def _row_limit(self, first: Job) -> int:
-        return self.settings.max_batch_rows or max(
-            1, int(self.cost.batch_bytes() * first.rows / (first.size or 1))
-        )
+    def _will_leave(self, request: Request, now: float) -> bool:
+        return self.patience.will_leave(request, now, self.cost.least_seconds(request.size))
 
-    def _ready_at(self, group: deque[Job]) -> float:
+    def _ready_at(self, group: deque[Request]) -> float:
         first = group[0]
-        if first.key is None or sum(job.rows for job in group) >= self._row_limit(first):
+        if first.key is None or sum(request.rows for request in group) >= self._row_limit(first, math.inf)[0]:
             return -math.inf
         return first.arrived + self.settings.max_delay_ms / 1000
 
-    def _draw(self, group: deque[Job]) -> list[Job]:
-        first = group.popleft()
-        room = self._row_limit(first) - first.rows
-        if first.key is not None and (room < 0 or first.split):
-            return [self._draw_part(first, group, room + first.rows)]
-        jobs, size = [first], first.size
-        while first.key is not None and group and (job := group[0]).rows <= room and not job.split:
-            jobs.append(group.popleft())
-            room -= job.rows
-            size += job.size
-            job.queued = False
-        first.queued = False
-        self.waiting -= len(jobs)
-        self._waiting_bytes -= size
-        return jobs
+    def _row_limit(self, first: Request, allowed_seconds: float) -> tuple[int, float]:
+        """The rows of a batch, and the measured batch size if that is what decided."""
+        if self.settings.max_batch_rows:
+            return self.settings.max_batch_rows, 0
+        limit, cost, row_bytes = self._batch_size.limit(), self.cost, (first.size or 1) / first.rows
+        rows = max(1, int(limit / row_bytes))
+        # Callers in a hurry need short batches, but not so short that a fixed cost is all there is.
+        seconds = min(max(allowed_seconds / 4, 2.5 * cost.quickest), 0.7 * allowed_seconds)
+        if seconds < (rows - 1) * row_bytes * cost.per_byte:
+            return max(1, math.ceil(seconds / (row_bytes * cost.per_byte))), 0
+        return rows, limit
 
-    def _draw_part(self, job: Job, group: deque[Job], limit: int) -> Job:
-        split = job.split = job.split or Split()
-        start, split.rows_given = split.rows_given, min(job.rows, split.rows_given + limit)
-        part = Job()
-        part.whole, part.outputs, part.length = job, job.outputs, job.length
-        part.inputs = cut_inputs(self.verdict, job.inputs, start, split.rows_given, 0)
-        part.rows = split.rows_given - start
-        part.size = job.size * part.rows // job.rows
-        part.wants_profile = job.wants_profile and not start
-        split.parts.append(part)
-        if split.rows_given < job.rows:
-            group.append(job)  # behind the others, so that it does not hold them up
+    def _draw(self, group: deque[Request], now: float) -> Batch | None:
+        """None if it refused a request instead."""
+        first, fresh = group[0], None
+        if now < self.patience.holds_until and self._will_leave(first, now):
+            first, fresh = group[-1], now - self.patience.usual / 2
+        allowed = first.deadline - first.began if fresh is None else self.patience.usual
+        rows, limit = (first.rows, 0) if first.key is None else self._row_limit(first, allowed)
+        due = -math.inf
+        if self._sheds and (self.queue.count > 1 or self.running):
+            share = min(len(group), rows / first.rows) if first.key is not None else 1
+            due = now + _RUN_MARGIN * self.cost.least_seconds(int(first.size * share))
+            if first.deadline < due and any(other is not first for other in self._live_requests()):
+                self._settle(first, too_late(first))
+                return None
+        if first.rows > rows or first.split:
+            drawn = [self._draw_part(first, rows)]
         else:
-            self._leave_queue(job)
-        return part
-
-    def _start(self, jobs: list[Job], now: float) -> Batch:
-        self.running.append(batch := Batch(jobs, self.verdict, now))
+            drawn = self.queue.draw(first.key, rows, due, fresh)
+        batch = self._start(drawn, now)
+        batch.left_backlog = first.key is None or self.queue.count > 0
+        if batch.run.rows + first.rows > rows and (batch.run.rows == rows or first.key in self.queue.groups):
+            batch.full_at = limit
         return batch
 
-    def _retry_whole_and_alone(self, batch: Batch) -> None:
-        for job in reversed(batch.jobs):
-            if not job.done:
-                self._run_whole(job.whole or job)
-
-    def _run_whole(self, job: Job) -> None:
-        if job.queued:
-            self._dequeue(job)
-        self._forget_parts(job)
-        self._retries.appendleft([job])
-
-    def _forget_parts(self, job: Job) -> None:
-        for part in job.split.parts if job.split else ():
-            part.done, part.whole = True, None
-        job.split = None
-
-    def _settle(self, job: Job, result: Values | OpserveError, run: Run | None = None) -> None:
-        if job.done:
-            return
-        job.result, job.run, job.done = result, run, True
-        if job.queued or job.split:
-            self.cancel(job)
-        if job.whole is None:
-            self.settled.append(job)
-        elif isinstance(result, OpserveError):
-            self._settle(job.whole, result, run)
-        else:
-            self._join(job.whole, job)
-
-    def _join(self, job: Job, last: Job) -> None:
-        assert job.split
-        assert last.run
-        job.split.rows_answered += last.rows
-        job.split.output_bytes += last.run.output_bytes
-        if job.split.output_bytes > self._max_output_bytes:
-            self._settle(job, _outputs_too_large(self._max_output_bytes), last.run)
-            return
-        if job.split.rows_answered < job.rows:
-            return
-        parts = job.split.parts
-        try:
-            joined = {name: self._joined(name, [part.result for part in parts]) for name in job.outputs}
-        except ValueError:  # the shape of an output depends on which rows it was given
-            self._run_whole(job)
-            return
-        whole_run = parts[0].run
-        assert whole_run
-        whole_run.ended, whole_run.output_bytes = last.run.ended, size_in_bytes(joined.values())
-        self._settle(job, joined, whole_run)
-
-    def _joined(self, name: str, results: list[Any]) -> Any:
-        pieces = [result[name] for result in results]
-        if name in self.verdict.shared_outputs:
-            return pieces[0]
-        return (
-            [row for piece in pieces for row in piece]
-            if isinstance(pieces[0], list)
-            else np.concatenate(pieces)
+    def _draw_part(self, request: Request, rows: int) -> Request:
+        self.queue.remove(request)
+        split = request.split = request.split or Split(
+            self.verdict, request.rows, self.allocate, self._max_output_bytes
         )
+        part = split.cut(request, rows)
+        if split.rows_given < request.rows:
+            self.queue.add(request)  # behind the others, so that it does not hold them up
+        self.queue.end_turn(request.key)
+        return part
+
+    def _start(self, requests: list[Request], now: float) -> Batch:
+        self.running.append(batch := Batch(requests, self.verdict, now))
+        return batch
+
+    def _learn(self, batch: Batch, seconds: float) -> None:
+        self.cost.record(seconds, batch.size)
+        if batch.full_at:
+            self._batch_size.record(batch.full_at, batch.size, batch.run.rows, seconds)
+        else:
+            self._batch_size.record_unfilled()
+        if batch.left_backlog:
+            first = batch.requests[0]
+            requests = first.rows / first.whole.rows if first.whole else len(batch.requests)
+            self._backlog.record(seconds, requests, batch.size, merges=self.verdict.enabled)
+
+    def _retry_whole_and_alone(self, batch: Batch) -> None:
+        for request in reversed(batch.requests):
+            if not request.done:
+                self._run_whole(request.whole or request)
+
+    def _run_whole(self, request: Request) -> None:
+        self._withdraw(request)
+        self.retries.appendleft([request])
+
+    def _settle(self, request: Request, result: Values | OpserveError, run: Run | None = None) -> None:
+        if request.done:
+            return
+        request.result, request.run, request.done = result, run, True
+        if request.queued or request.split:
+            self._withdraw(request)
+        if request.whole is None:
+            self.settled.append(request)
+        elif isinstance(result, OpserveError):
+            self._settle(request.whole, result, run)
+        else:
+            self._join(request.whole, request, result)
+
+    def _join(self, request: Request, part: Request, outputs: Values) -> None:
+        split, part.result = request.split, None
+        assert split
+        assert part.run
+        if not split.join(part, outputs):
+            if split.is_too_large:
+                self._settle(request, _outputs_too_large(self._max_output_bytes), part.run)
+            else:
+                self._run_whole(request)
+        elif split.rows_answered == request.rows:
+            run = split.parts[0].run
+            assert run
+            run.ended, run.output_bytes = part.run.ended, split.output_bytes
+            self._settle(request, split.outputs, run)
 
 
 def _outputs_too_large(limit: int) -> TooLarge:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opserve.codecs._compiled import count_stages
 from opserve.inference.timings import NodeTimings
 from opserve.values import Array
 
@@ -16,7 +17,7 @@ STAGE_BOUNDS = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step
 WINDOW = 2048
 IDLE_WINDOWS = 16
 _EXACT_BATCH_ROWS = 256  # larger batches are counted by the next power of two
-_FOLD_AT = 512 * len(STAGES)
+_BOUNDS = np.array(STAGE_BOUNDS)
 
 
 class Statistics:
@@ -32,12 +33,11 @@ class Statistics:
         self._recent_batches: deque[int] = deque(maxlen=WINDOW)
         self._last_success = 0.0
         self.rows = 0
-        # These are up to date only after `fold`.
         self.successes = 0
         self.stage_seconds = np.zeros(len(STAGES))
         self.stage_buckets = np.zeros((len(STAGES), len(STAGE_BOUNDS) + 1), np.int64)
-        self._recent: Array = np.empty((0, len(STAGES)))
-        self._unfolded: list[float] = []
+        self._tables: tuple[Array, Array, Array, Array] | None = None  # made when first needed
+        self._in_window = 0  # successes since the last reset
 
     @property
     def last_success_ms(self) -> int:
@@ -45,12 +45,13 @@ class Statistics:
         return int(1000 * (time.time() - time.monotonic() + self._last_success)) if self._last_success else 0
 
     def succeeded(self, stages: tuple[float, ...], rows: int, now: float) -> None:
-        """Only notes the request: NumPy sums up many of them for the price of one."""
-        self._last_success = now
+        if self._tables is None:
+            self._tables = _BOUNDS, self.stage_buckets, self.stage_seconds, np.empty((WINDOW, len(STAGES)))
+        count_stages(self._tables, stages, self._in_window)
+        self._in_window += 1
+        self.successes += 1
         self.rows += rows
-        self._unfolded += stages
-        if len(self._unfolded) >= _FOLD_AT:
-            self.fold()
+        self._last_success = now
 
     def failed(self, code: str, seconds: float) -> None:
         self.failures[code] += 1
@@ -64,20 +65,9 @@ class Statistics:
         self.batch_counts[size] += 1
         self.batch_seconds[size] = self.batch_seconds.get(size, 0) + seconds
 
-    def fold(self) -> None:
-        if not self._unfolded:
-            return
-        stages = np.array(self._unfolded).reshape(-1, len(STAGES))
-        self._unfolded.clear()
-        self.successes += len(stages)
-        self.stage_seconds += stages.sum(axis=0)
-        for buckets, seconds in zip(self.stage_buckets, stages.T, strict=True):
-            buckets += np.bincount(np.searchsorted(STAGE_BOUNDS, seconds), minlength=len(buckets))
-        self._recent = np.concatenate([self._recent, stages])[-WINDOW:]
-
     def timings(self) -> dict[str, Any]:
-        self.fold()
-        stages = {name: _figures(self._recent[:, i] * 1e6, "_us") for i, name in enumerate(STAGES)}
+        recent = self._tables[3][: self._in_window] if self._tables else np.empty((0, len(STAGES)))
+        stages = {name: _figures(recent[:, i] * 1e6, "_us") for i, name in enumerate(STAGES)}
         return {
             **self.nodes.summary(),
             "stages": stages,
@@ -85,9 +75,8 @@ class Statistics:
         }
 
     def reset_timings(self) -> None:
-        self.fold()
         self.nodes.reset()
-        self._recent = np.empty((0, len(STAGES)))
+        self._tables, self._in_window = None, 0
         self._recent_batches.clear()
 
 

@@ -1,34 +1,33 @@
 """How batches and their outputs cross between the server and one lane of a worker.
 
-Tensors go through shared memory, and a socket says when they are there. The memory is a sparse memfd, so it
-costs only what is used and does not count against a container's /dev/shm. Each side writes in its own half.
+Tensors go through shared memory, and a socket says when they are there. Each side writes in its own half.
 """
 
-import math
 import mmap
-import os
 import pickle
-import resource
 import socket
 import struct
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
+from opserve.codecs._compiled import copy_rows
 from opserve.errors import TooLarge
+from opserve.ipc.arena import ALIGNMENT, Arena
+from opserve.ipc.pages import Pages
 from opserve.values import Array, Values
 from opserve_ops.datatypes import BY_NUMPY, DATATYPES
 
 _RING = struct.Struct("<QQ")
-_ALIGNMENT = 64
-_KEPT_BYTES = 8 << 20  # of each half, between runs
+_COPIED_BYTES = 32 << 10  # less is quicker to copy than to look for in the arena
 
 
 class _Rows:
     def __init__(self, arrays: list[Array]) -> None:
-        self.arrays, self.dtype = arrays, arrays[0].dtype
-        self.shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
-        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+        first, rows = arrays[0], sum(map(len, arrays))
+        self.arrays, self.dtype = arrays, first.dtype
+        self.shape = (rows, *first.shape[1:])
+        self.nbytes = first.nbytes // len(first) * rows
 
 
 def join_on_sending(arrays: list[Array]) -> _Rows | Array:
@@ -37,39 +36,34 @@ def join_on_sending(arrays: list[Array]) -> _Rows | Array:
 
 
 class Mailbox:
-    def __init__(self, bell: socket.socket, memory: int, *, in_worker: bool) -> None:
+    def __init__(self, bell: socket.socket, memory: int, arena: Arena | mmap.mmap) -> None:
+        """The server's end gets the worker's Arena, and the worker's end a mapping of the same memory."""
         self.bell = bell
         self._memory = mmap.mmap(memory, 0)
         self.capacity = len(self._memory) // 2  # of each half
-        self._start = self.capacity if in_worker else 0
-        self._most_used = 0
-
-    @classmethod
-    def create(cls, capacity: int) -> tuple[Self, list[int]]:
-        """The server's end, and the two descriptors that make the worker's."""
-        file_limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]  # it holds for a memfd too
-        if file_limit != resource.RLIM_INFINITY:
-            capacity = min(capacity, file_limit // 2)
-        ours, theirs = socket.socketpair()
-        memory = os.memfd_create("opserve-lane")
-        os.ftruncate(memory, 2 * (capacity - capacity % mmap.PAGESIZE))
-        return cls(ours, memory, in_worker=False), [theirs.detach(), memory]
+        self.pages = Pages(self._memory, 2)  # to be trimmed only between runs
+        self._arena = arena if isinstance(arena, Arena) else None
+        self._mapped_arena = None if isinstance(arena, Arena) else arena
+        self._start = 0 if self._arena else self.capacity
 
     def send(self, note: Any, values: Values) -> None:
+        """An array that lies in the arena stays there, so it must live until the answer has come."""
         memory, at = self._memory, self._start
         placed, others = [], {}
         for name, value in values.items():
-            if type(value) in (np.ndarray, _Rows) and not value.dtype.hasobject:
-                self._check_room(at + value.nbytes)
-                room = np.ndarray(value.shape, value.dtype, memory, at)
-                if type(value) is _Rows:
-                    np.concatenate(value.arrays, out=room)
-                else:
-                    room[...] = value
-                placed.append((name, BY_NUMPY[value.dtype].name, value.shape, at))
-                at += value.nbytes + -value.nbytes % _ALIGNMENT
-            else:
+            kind = type(value)
+            if (kind is not np.ndarray and kind is not _Rows) or value.dtype.hasobject:
                 others[name] = value
+                continue
+            size, datatype = value.nbytes, BY_NUMPY[value.dtype].name
+            may_stay = size > _COPIED_BYTES and kind is np.ndarray
+            if may_stay and self._arena and (offset := self._arena.offset_of(value)) is not None:
+                placed.append((name, datatype, value.shape, True, offset))
+                continue
+            self._check_room(at + size)
+            copy_rows(value.arrays if kind is _Rows else [value], memory, at)
+            placed.append((name, datatype, value.shape, False, at))
+            at += size + -size % ALIGNMENT
         letter = pickle.dumps((note, placed, others))
         self._check_room(end := at + len(letter))
         memory[at:end] = letter
@@ -81,24 +75,20 @@ class Mailbox:
             start, end = _RING.unpack(self.bell.recv(_RING.size))
         except (struct.error, ConnectionError):
             raise EOFError from None
-        self._most_used = max(self._most_used, (end - 1) % self.capacity)
+        if (used := (end - 1) % self.capacity + 1) > self.pages.used:
+            self.pages.used = used
         note, placed, values = pickle.loads(self._memory[start:end])
-        for name, datatype, shape, at in placed:
-            values[name] = np.ndarray(shape, DATATYPES[datatype].numpy, self._memory, at)
+        for name, datatype, shape, in_arena, at in placed:
+            memory = self._mapped_arena if in_arena else self._memory
+            values[name] = np.ndarray(shape, DATATYPES[datatype].numpy, memory, at)
         return note, values
 
-    def trim(self) -> None:
-        """Gives back the memory of an unusually large run. Only between runs."""
-        if self._most_used > _KEPT_BYTES:
-            self._most_used = 0
-            for start in (0, self.capacity):
-                self._memory.madvise(mmap.MADV_REMOVE, start + _KEPT_BYTES, self.capacity - _KEPT_BYTES)
-
     def _check_room(self, end: int) -> None:
-        if end - self._start > self.capacity:
+        if (used := end - self._start) > self.capacity:
             side = "outputs" if self._start else "inputs"
             raise TooLarge(
                 f"The {side} of one run may take {self.capacity >> 20} MiB; "
                 "split the request or raise --max-body-mb."
             )
-        self._most_used = max(self._most_used, end - self._start)
+        if used > self.pages.used:
+            self.pages.used = used

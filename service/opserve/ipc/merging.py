@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from opserve.codecs._compiled import cut_rows, row_key
 from opserve.values import Array, Values
 
 # Where a request lies in a batch: its first row, the row after its last, and its length if padded, else 0.
 Place = tuple[int, int, int]
 Join = Callable[[list[Array]], Any]
-
-_MAX_SHARED_BYTES = 1 << 20  # larger unbatched inputs cost more to compare than merging saves
 
 
 @dataclass(frozen=True)
@@ -41,25 +40,12 @@ class Verdict:
 
 def merge_key(verdict: Verdict, inputs: Values) -> tuple[Hashable, int, int]:
     """What requests must share to be merged, and this one's rows and paddable length. None: it runs alone."""
-    batched, padding = verdict.batched_inputs, verdict.padding
-    length = _paddable_length(padding, inputs) if padding else 0
-    key: list[Hashable] = [_length_class(length)] if length else []
-    rows = found = 0
-    for name in sorted(inputs) if len(inputs) > 1 else inputs:
-        value = inputs[name]
-        if type(value) is not np.ndarray:
-            return None, 0, 0
-        shape = value.shape
-        if name in batched:
-            if not shape or (found and shape[0] != rows):
-                return None, 0, 0
-            rows, found = shape[0], found + 1
-            key.append(shape[2:] if length and padding and name in padding.inputs else shape[1:])
-        elif value.nbytes > _MAX_SHARED_BYTES:
-            return None, 0, 0
-        else:
-            key.append((name, shape, tuple(value.flat) if value.dtype.hasobject else value.tobytes()))
-    return (tuple(key), rows, length) if rows and found == len(batched) else (None, 0, 0)
+    padding = verdict.padding
+    if padding and (length := _paddable_length(padding, inputs)):
+        key, rows = row_key(inputs, verdict.batched_inputs, padding.inputs, _length_class(length))
+        return key, rows, length if key else 0
+    key, rows = row_key(inputs, verdict.batched_inputs, (), 0)
+    return key, rows, 0
 
 
 def merge(verdict: Verdict, members: Sequence[Values], length: int, join: Join = np.concatenate) -> Values:
@@ -79,10 +65,7 @@ def cut_inputs(verdict: Verdict, inputs: Values, start: int, stop: int, length: 
 
 
 def cut_outputs(verdict: Verdict, outputs: Values, start: int, stop: int, length: int) -> Values:
-    shared = verdict.shared_outputs
-    own = {}
-    for name, value in outputs.items():  # quicker than a comprehension, which is a call of its own
-        own[name] = value if name in shared else value[start:stop]
+    own = cut_rows(outputs, verdict.shared_outputs, start, stop)
     if length and verdict.padding:
         own |= {name: own[name][:, :length] for name in verdict.padding.outputs if name in own}
     return own

@@ -12,13 +12,22 @@ from opserve.signature import Signature
 
 @dataclass(frozen=True)
 class Plan:
-    """How a model runs. `run_seconds` is what `run_bytes` of input took."""
+    """How a model runs. `run_seconds` is what `run_bytes` of input took.
+
+    In an elastic plan, `instances` and `pool_threads` are the most that it uses, and the load decides.
+    """
 
     instances: int
     pool_threads: int
     verdict: Verdict
     run_seconds: float = 0
     run_bytes: int = 0
+    elastic: bool = False
+
+    @property
+    def threads_each(self) -> int:
+        """The threads of a run; in an elastic plan, of one that is alone."""
+        return self.pool_threads if self.elastic else 1 + (self.pool_threads - 1) // self.instances
 
 
 @dataclass(frozen=True)
@@ -131,6 +140,13 @@ class TrialsBegin:
 class StopRun:
     lane: int
     number: int
+
+
+@dataclass(frozen=True)
+class AllowHelpers:
+    """Another model needs some of the cores that this one was lent."""
+
+    count: int
 
 
 @dataclass(frozen=True)

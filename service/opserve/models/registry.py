@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any
 
 from opserve.errors import NotFound, OpserveError, Unavailable
+from opserve.inference.cores import Cores
 from opserve.inference.runner import Runner
 from opserve.inference.statistics import IdleWindows
 from opserve.models.model import Model, Prepared
@@ -23,6 +24,7 @@ from opserve.store.store import Store
 from opserve.supervisor.workshop import Workshop
 
 POLL_SECONDS = 1
+_TRIM_SECONDS = 2
 _SWEEP_SECONDS = 30, 600  # until the first clearing of the store's litter, and between later ones
 _STORED_MODELS_AT_START = 32  # the most recent; the others load on first use
 
@@ -33,6 +35,7 @@ class Registry:
     def __init__(self, settings: ServerSettings, workshop: Workshop) -> None:
         self.settings = settings
         self.workshop = workshop
+        self.cores = Cores(settings.threads)
         self.store = Store(settings.store, workshop.scratch / "store")
         self.models: dict[str, Model] = {}
         self.ready = False  # every model of the first look has loaded or failed
@@ -60,6 +63,7 @@ class Registry:
             await self._follow(name, eager=False)
         self._spawn(self._load_first())
         self._spawn(self._watch_folders())
+        self._spawn(self._trim_memory())
         self._spawn(self._watch_store(late_look))
 
     async def close(self) -> None:
@@ -252,6 +256,13 @@ class Registry:
                     [n for n, m in self.models.items() if m.worth_retrying and not self.lock(n).locked()]
                 )
                 self._stop_idle_versions()
+
+    async def _trim_memory(self) -> None:
+        while True:
+            await asyncio.sleep(_TRIM_SECONDS)
+            for runner in list(self._loaded):
+                with self._surviving():
+                    await runner.trim()
 
     def _stop_idle_versions(self) -> None:
         cutoff = monotonic() - self.settings.idle_unload_s

@@ -10,11 +10,9 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, Protocol
 
-from opserve.codecs.codec import Codec, Interface
-from opserve.codecs.oip import OipCodec
-from opserve.codecs.plain import PlainCodec
-from opserve.codecs.predict import PredictCodec
+from opserve.codecs.interface import Interface
 from opserve.errors import InvalidModel, NotFound, OpserveError, file_fault, invalid_model
+from opserve.inference.cores import Cores
 from opserve.inference.runner import Runner
 from opserve.inference.statistics import Statistics
 from opserve.ipc.messages import Plan
@@ -24,7 +22,6 @@ from opserve.signature import Signature
 from opserve.store.store import Store
 from opserve.supervisor.workshop import MODEL_FILE, Loaded, Workshop
 
-_CODECS: dict[str, type[Codec]] = {"plain": PlainCodec, "oip": OipCodec, "predict": PredictCodec}
 _RETRY_SECONDS = 1, 60  # the first and the longest pause before a failed load is tried again
 
 log = logging.getLogger(__name__)
@@ -35,6 +32,7 @@ class Host(Protocol):
 
     store: Store
     workshop: Workshop
+    cores: Cores
     load_slots: asyncio.Semaphore
 
     async def files_of(self, name: str, number: int | None, inlining: tuple["Version", ...]) -> Path: ...
@@ -52,7 +50,7 @@ class Version:
         self.statistics = Statistics()
         self.runner: Runner | None = None
         self.stopped_at = -math.inf  # when it last lost its runner, on the monotonic clock
-        self.codecs: dict[str, Codec] = {}
+        self.interface: Interface  # while it has a runner
         self.fault: OpserveError | None = None
         self.timings_unavailable: str | None = None
         # Report.to_json() of its last load; for a stored version, at first that of its upload.
@@ -110,7 +108,7 @@ class Version:
         loaded.adopted = True
         self.fault, self._pause = None, _RETRY_SECONDS[0]
         self.info, self.timings_unavailable = loaded.report.to_json(), loaded.report.timings_unavailable
-        self.runner = Runner(loaded, self.launch, self.statistics, self._labels)
+        self.runner = Runner(loaded, self.launch, self._host.cores, self.statistics, self._labels)
         self._use_settings()
         batching = "on" if loaded.report.plan.verdict.enabled else "off"
         log.info("Loaded, with batching %s.", batching, extra=self._labels)
@@ -191,7 +189,7 @@ class Version:
             return
         self.runner.scheduler.settings = self.settings
         inputs, outputs = (self.triton.inputs, self.triton.outputs) if self.triton else ((), ())
-        interface = Interface(
+        self.interface = Interface(
             self.name,
             self.number,
             self.runner.report.signature,
@@ -200,4 +198,3 @@ class Version:
             {tensor.name: tensor.for_client for tensor in outputs if tensor.reshape is not None},
             tuple(tensor.name for tensor in outputs),
         )
-        self.codecs = {name: codec(interface) for name, codec in _CODECS.items()}

@@ -11,15 +11,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+from opserve.ipc.arena import Arena
 from opserve.ipc.channel import frame, read_message
 from opserve.ipc.mailbox import Mailbox
+from opserve.ipc.pages import create_memory
 from opserve.supervisor.forks import Forks
 
 
 class Worker:
     """`ended` gives the exit status: minus the signal's number for a worker that one ended."""
 
-    def __init__(self, leash: socket.socket, lanes: list[Mailbox], scratch: Path) -> None:
+    def __init__(
+        self, leash: socket.socket, arena: Arena | None, lanes: list[Mailbox], scratch: Path
+    ) -> None:
+        self.arena = arena
         self.lanes = lanes
         self.scratch = scratch
         self.pid = 0
@@ -31,15 +36,15 @@ class Worker:
     @classmethod
     async def start(cls, forks: Forks, scratch: Path, lanes: int = 0, lane_bytes: int = 0) -> Self:
         (leash, far_leash), (control, far_control) = socket.socketpair(), socket.socketpair()
-        made = [Mailbox.create(lane_bytes) for _ in range(lanes)]
-        theirs = [far_leash.detach(), far_control.detach(), *(fd for _, pair in made for fd in pair)]
+        theirs = [far_leash.detach(), far_control.detach()]
         try:
+            arena, mailboxes = _share_memory(lanes, lane_bytes, theirs) if lanes else (None, [])
             await forks.fork(theirs)
         finally:
             for descriptor in theirs:
                 os.close(descriptor)
         leash.setblocking(False)
-        worker = cls(leash, [mailbox for mailbox, _ in made], Path(tempfile.mkdtemp(dir=scratch)))
+        worker = cls(leash, arena, mailboxes, Path(tempfile.mkdtemp(dir=scratch)))
         worker._reader, worker._writer = await asyncio.open_unix_connection(sock=control)
         worker.ended = asyncio.create_task(worker._await_end())
         return worker
@@ -69,6 +74,7 @@ class Worker:
 
     def discard(self) -> None:
         self.keep_lanes(0)
+        self.arena = None
         self.kill()
 
     def kill(self) -> None:
@@ -83,6 +89,18 @@ class Worker:
         asyncio.get_running_loop().call_later(0.1, self._writer.close)
         shutil.rmtree(self.scratch, ignore_errors=True)
         return int(status or -signal.SIGKILL)  # no status: it was killed along with the fork server
+
+
+def _share_memory(lanes: int, size: int, theirs: list[int]) -> tuple[Arena, list[Mailbox]]:
+    """Adds the worker's descriptors to `theirs`: the arena, and then each lane's bell and memory."""
+    theirs.append(create_memory("opserve-arena", size))
+    arena, mailboxes = Arena(theirs[-1]), []
+    for _ in range(lanes):
+        bell, far_bell = socket.socketpair()
+        theirs.append(far_bell.detach())
+        theirs.append(create_memory("opserve-lane", size, parts=2))
+        mailboxes.append(Mailbox(bell, theirs[-1], arena))
+    return arena, mailboxes
 
 
 def describe_exit(status: int) -> str:

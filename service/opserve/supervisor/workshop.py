@@ -133,7 +133,7 @@ class Workshop:
         size = _size_of(job.path.parent, deep=True)
         default_memory = max(self._memory // 2, 3 * size + (512 << 20))
         memory = settings.memory_mb << 20 if settings.memory_mb else default_memory
-        async with self._worker(most_instances(job.cores, job.instances)) as worker:
+        async with self._worker(most_instances(job)) as worker:
             report: Report = await self._converse(worker, Assignment(job, memory, worker.scratch), size)
         worker.keep_lanes(report.plan.instances)
         return Loaded(worker, report, settings)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import mmap
 import os
 import re
 import resource
@@ -46,12 +47,12 @@ def warm_up() -> None:
 
 
 def work(descriptors: list[int]) -> None:
-    control, *lanes = descriptors
+    control, *shared = descriptors
     channel = Channel(socket.socket(fileno=control))
     assignment: Assignment = channel.receive()
     channel.send(os.getpid())
-    _limit_memory(assignment.memory_bytes)
     job = assignment.job
+    _limit_memory(assignment.memory_bytes + _stack_bytes(len(shared) // 2))
     try:
         if not isinstance(job, LoadModel):
             channel.send(Done(_do(job, channel)))
@@ -60,9 +61,10 @@ def work(descriptors: list[int]) -> None:
     except Exception as error:
         channel.send(_explain(error, assignment))
         return
+    arena = mmap.mmap(shared[0], 0)
     mailboxes = [
-        Mailbox(socket.socket(fileno=bell), memory, in_worker=True)
-        for bell, memory in zip(lanes[::2], lanes[1::2], strict=True)
+        Mailbox(socket.socket(fileno=bell), memory, arena)
+        for bell, memory in zip(shared[1::2], shared[2::2], strict=True)
     ]
     channel.send(Done(model.report))
     serve(model, mailboxes[: model.report.plan.instances], channel)
@@ -95,6 +97,12 @@ def _build(job: BuildSpec, channel: Channel) -> None:
     model = build_spec(job.spec.read_bytes(), resolve, portable=job.portable)
     check_kernels(model, job.allow_kernels)
     job.output.write_bytes(model.SerializeToString())
+
+
+def _stack_bytes(lanes: int) -> int:
+    """A thread's whole stack counts against the limit, though little of it is ever used."""
+    size = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    return lanes * (8 << 20 if size == resource.RLIM_INFINITY else size)
 
 
 def _limit_memory(allowance: int) -> None:

@@ -13,9 +13,10 @@ from opserve.errors import BadRequest, OpserveError
 from opserve.ipc.channel import Channel
 from opserve.ipc.mailbox import Mailbox
 from opserve.ipc.merging import Place, Verdict, cut_inputs, cut_outputs, misshapen_output
-from opserve.ipc.messages import RestartSampling, StopRun, TrialsBegin
+from opserve.ipc.messages import AllowHelpers, RestartSampling, StopRun, TrialsBegin
 from opserve.values import Values
 from opserve.worker.comparison import differing_output
+from opserve.worker.helpers import Helpers
 from opserve.worker.lingering import Lingering
 from opserve.worker.loading import LoadedModel
 from opserve.worker.probes import FirstRequests
@@ -31,13 +32,16 @@ log = logging.getLogger(__name__)
 
 def serve(model: LoadedModel, mailboxes: list[Mailbox], channel: Channel) -> None:
     first_requests = FirstRequests(model.session, model.report.plan.verdict)
-    lanes = [_Lane(model, mailbox, channel, first_requests) for mailbox in mailboxes]
+    helpers = Helpers(model.session.runtime, model.report.plan.pool_threads - 1)
+    lanes = [_Lane(model, mailbox, channel, first_requests, helpers) for mailbox in mailboxes]
     for lane in lanes:
         threading.Thread(target=lane.serve, daemon=True).start()
     while True:
         match channel.receive():
             case StopRun(index, number):
                 lanes[index].stop(number)
+            case AllowHelpers(count):
+                helpers.allow(count)
             case RestartSampling():
                 model.profiler.restart()
             case Verdict() as verdict:
@@ -46,18 +50,23 @@ def serve(model: LoadedModel, mailboxes: list[Mailbox], channel: Channel) -> Non
 
 
 class _Lane:
-    """An order is (number, outputs, profile wanted, the places of members to re-check) with the inputs.
+    """An order is (number, outputs, profile wanted, the places of members to re-check, helpers) with inputs.
+
+    `helpers` is how many threads of the pool the worker may use from now on, or None for no change.
 
     Its answer is (failure, seconds, profile) with the outputs. A failure is an error, a Verdict that
     withdraws merging, or True for a run that was stopped.
     """
 
-    def __init__(self, model: LoadedModel, mailbox: Mailbox, channel: Channel, first: FirstRequests) -> None:
+    def __init__(
+        self, model: LoadedModel, mailbox: Mailbox, channel: Channel, first: FirstRequests, helpers: Helpers
+    ) -> None:
         self.verdict = model.report.plan.verdict
         self._model = model
         self._mailbox = mailbox
         self._channel = channel
         self._first_requests = first
+        self._helpers = helpers
         self._number = 0
         self._stopped = -1
         self._options = onnxruntime.RunOptions()
@@ -84,8 +93,12 @@ class _Lane:
             log.exception("A worker failed.")
         os._exit(1)
 
-    def _answer(self, order: tuple[int, tuple[str, ...], bool, list[Place]], inputs: Values) -> None:
-        self._number, names, wants_profile, members = order
+    def _answer(
+        self, order: tuple[int, tuple[str, ...], bool, list[Place], int | None], inputs: Values
+    ) -> None:
+        self._number, names, wants_profile, members, helpers = order
+        if helpers is not None:
+            self._helpers.allow(helpers)
         started = time.monotonic()
         try:
             outputs, capture = self._run(inputs, names, wants_profile, started)

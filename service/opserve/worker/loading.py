@@ -14,7 +14,7 @@ from opserve.worker.lingering import may_linger
 from opserve.worker.ports import complete_signature
 from opserve.worker.profiler import Profiler
 from opserve.worker.session import Session, check_providers
-from opserve.worker.threads import LIGHT_RUN_SECONDS, share_cores
+from opserve.worker.threads import is_elastic, plan_threads
 from opserve.worker.trial import Trial, read_graph, try_out
 
 _QUICK_LOAD_SECONDS = 0.5
@@ -33,7 +33,7 @@ class LoadedModel:
 def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
     check_providers(job.providers)
     examination = examine(job.path, allow_kernels=job.allow_kernels)
-    instances, pool_threads = share_cores(job.cores, job.instances, job.threads)
+    instances, pool_threads = plan_threads(job)
     started = time.process_time()
     session, profiler = _open(job, examination, job.plan.pool_threads if job.plan else pool_threads, scratch)
     quick = time.process_time() - started < _QUICK_LOAD_SECONDS
@@ -43,13 +43,15 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
         verdict = read_graph(job, examination.model, signature)
         channel.send(TrialsBegin())
         trial = try_out(job, session, signature, verdict)
-        if quick and job.threads is None and _is_light(trial, signature):
-            instances, light_pool = share_cores(job.cores, job.instances, None, trial.run_seconds)
-            if light_pool != pool_threads:
-                pool_threads = light_pool
+        if quick and job.threads is None and _is_typical(trial, signature):
+            instances, measured_pool = plan_threads(job, trial.run_seconds)
+            if measured_pool != pool_threads:
+                pool_threads = measured_pool
                 del session, profiler
                 session, profiler = _open(job, examination, pool_threads, scratch)
-        plan = Plan(instances, pool_threads, trial.verdict, trial.run_seconds, trial.run_bytes)
+        plan = Plan(
+            instances, pool_threads, trial.verdict, trial.run_seconds, trial.run_bytes, is_elastic(job)
+        )
         problems = problems + trial.warnings
     profiler.session_ready()
     report = Report(
@@ -81,11 +83,11 @@ def _open(
         raise explain_refusal(examination, error) from None
 
 
-def _is_light(trial: Trial, signature: Signature) -> bool:
+def _is_typical(trial: Trial, signature: Signature) -> bool:
     """A trial says little about a model whose rows may be any size."""
     shapes = [port.shape for port in signature.inputs]
     fixed = all(shape is not None and all(type(size) is int for size in shape[1:]) for shape in shapes)
-    return fixed and 0 < trial.run_seconds < LIGHT_RUN_SECONDS
+    return fixed and trial.run_seconds > 0
 
 
 def _return_freed_memory() -> None:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opserve.codecs._compiled import size_in_bytes
 from opserve.ipc.merging import Padding, Verdict, cut_outputs, merge, merge_key, misshapen_output
-from opserve.values import Values, size_in_bytes
+from opserve.values import Values
 from opserve.worker.comparison import differing_output
 from opserve.worker.samples import DEFAULT_LENGTH, Sampler
 from opserve.worker.session import Session
@@ -86,7 +87,7 @@ class FirstRequests:
         """Gives the requests to decide from, once there are enough that could be merged."""
         key, rows, _ = merge_key(self._verdict, inputs)
         with self._lock:
-            if not rows or not self._verdict.pending or size_in_bytes(inputs.values()) > _KEPT_REQUEST_BYTES:
+            if not rows or not self._verdict.pending or size_in_bytes(inputs) > _KEPT_REQUEST_BYTES:
                 return None
             group = self._groups[key] = self._groups.pop(key, [])
             if not any(_same_rows(self._verdict, inputs, kept) for kept in group):

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from opserve.codecs.codec import Interface
-from opserve.codecs.plain import PlainCodec
+from opserve.codecs._compiled import size_in_bytes
+from opserve.codecs.codec import PLAIN
+from opserve.codecs.interface import Interface
 from opserve.errors import OpserveError, Problem
 from opserve.graph.rows.analysis import analyse_rows
 from opserve.ipc.merging import Verdict
 from opserve.ipc.messages import LoadModel
 from opserve.signature import Signature
-from opserve.values import Values, size_in_bytes
+from opserve.values import Values
 from opserve.worker.probes import Solo, await_requests, probe, probe_padding
 from opserve.worker.runtime_errors import explain_run_failure, known_cause
 from opserve.worker.samples import Sampler, Unsuitable
@@ -72,7 +73,8 @@ def _run_example(job: LoadModel, session: Session, signature: Signature, trial: 
     if job.example is None:
         return None
     try:
-        return _timed_run(session, PlainCodec(Interface("", 0, signature)).decode(job.example)[0], trial)
+        inputs = PLAIN.decode(Interface("", 0, signature).compiled, job.example, None, None)[0]
+        return _timed_run(session, inputs, trial)
     except Exception as error:
         reason = error.message if isinstance(error, OpserveError) else explain_run_failure(error).message
         message = f"The example setting does not suit this version, so correct it. {reason}"
@@ -104,5 +106,5 @@ def _timed_run(session: Session, inputs: Values, trial: Trial) -> Solo:
         started = time.perf_counter()
         outputs = session.run(inputs)
         times.append(time.perf_counter() - started)
-    trial.run_seconds, trial.run_bytes = min(times), size_in_bytes(inputs.values())
+    trial.run_seconds, trial.run_bytes = min(times), size_in_bytes(inputs)
     return Solo(inputs, outputs)

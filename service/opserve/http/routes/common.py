@@ -11,7 +11,7 @@ from starlette.responses import StreamingResponse
 
 from opserve.http.access import Access
 from opserve.http.inference import version_number
-from opserve.inference.dataplane import DataPlane
+from opserve.inference.entry import Inference
 from opserve.models.changes import Changes
 from opserve.models.drawings import Drawings
 from opserve.models.registry import Registry
@@ -21,7 +21,7 @@ from opserve.models.registry import Registry
 class Parts:
     registry: Registry
     changes: Changes
-    plane: DataPlane
+    inference: Inference
     access: Access
     is_stopping: Callable[[], bool] = lambda: False
     drawings: Drawings = field(default_factory=Drawings)

@@ -1,6 +1,6 @@
 """GET /metrics, written and sent in short slices, between which the event loop serves inference.
 
-A thread would not help: it would hold the GIL for 5 ms at a time.
+A thread would not help, since the work needs the GIL.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ user = user_routes("Metrics")
 @user.get("/metrics")
 async def get_metrics(server: Server) -> Response:
     registry, page = server.registry, Page()
-    page.add(server_series(len(registry.models), server.plane.unknown_model_failures))
+    page.add(server_series(len(registry.models), server.inference.unknown_model_failures))
     cutoff = monotonic() - registry.settings.idle_unload_s
     pause_at = 0.0
     # Both are copied, because models and versions may come and go during a pause.
@@ -33,7 +33,6 @@ async def get_metrics(server: Server) -> Response:
             if monotonic() >= pause_at:
                 await asyncio.sleep(0)
                 pause_at = monotonic() + _SLICE_SECONDS
-            version.statistics.fold()
             if _is_listed(version, cutoff):
                 page.add(version_series(version))
     return _PageResponse(page)

@@ -45,7 +45,7 @@ async def repository_index(server: Server, request: Request) -> Response:
 @admin.post("/v2/repository/models/{name}/load", openapi_extra=_OPTIONAL_OBJECT)
 async def load_model(server: Server, request: Request, name: str) -> Response:
     """Reads the model's folder again and serves it on this server; or uploads the `file:` parameters."""
-    limit = server.plane.max_body
+    limit = server.inference.max_body
     parameters = (await read_object(request, "{}", limit)).get("parameters")
     parameters = parameters if isinstance(parameters, dict) else {}
     files = {key.removeprefix("file:"): value for key, value in parameters.items() if key.startswith("file:")}

@@ -1,0 +1,69 @@
+"""All the work that is done once a request, from service/native. Every argument is positional."""
+
+from collections.abc import Callable, Collection, Sequence
+from mmap import mmap
+from typing import Any, NewType
+
+from opserve.codecs.interface import Interface
+from opserve.signature import Port
+from opserve.values import Array, Bytes, Values
+
+_Compiled = NewType("_Compiled", object)
+_Names = tuple[str, ...]
+_Allocate = Callable[[int], Array] | None
+_Decoded = tuple[Values, _Names, float | None, Any]
+_Encoded = tuple[list[Bytes], int | None]
+
+def compile_interface(interface: Interface, /) -> _Compiled: ...
+def check_arrays(
+    interface: _Compiled, inputs: Values, outputs: Sequence[str], /
+) -> tuple[Values, _Names]: ...
+
+# codec.py describes these.
+def decode_oip(
+    interface: _Compiled, body: Bytes, json_length: int | None, allocate: _Allocate, /
+) -> _Decoded: ...
+def decode_plain(
+    interface: _Compiled, body: Bytes, json_length: int | None, allocate: _Allocate, /
+) -> _Decoded: ...
+def decode_predict(
+    interface: _Compiled, body: Bytes, json_length: int | None, allocate: _Allocate, /
+) -> _Decoded: ...
+def encode_oip(
+    interface: _Compiled, outputs: Values, names: _Names, form: Any, id: bytes, extra: bytes, /
+) -> _Encoded: ...
+def encode_plain(
+    interface: _Compiled, outputs: Values, names: _Names, form: Any, id: bytes, extra: bytes, /
+) -> _Encoded: ...
+def encode_predict(
+    interface: _Compiled, outputs: Values, names: _Names, form: Any, id: bytes, extra: bytes, /
+) -> _Encoded: ...
+
+# Single values, for the client.
+def read_json_tensor(port: Port, text: bytes, /) -> Array: ...
+def read_binary_tensor(port: Port, shape: Sequence[int], data: Bytes | bytearray, /) -> Array: ...
+def write_json(value: Any, /) -> bytes: ...
+def write_binary_tensor(array: Array, /) -> bytes: ...
+
+# Batches.
+def size_in_bytes(values: Values, /) -> int:
+    """Roughly the memory that these values hold."""
+
+def row_key(
+    inputs: Values, batched: Collection[str], padded: Collection[str], length_class: int, /
+) -> tuple[bytes | None, int]:
+    """What requests must share to be merged, and this one's rows. None: it runs alone."""
+
+def copy_rows(arrays: list[Array], memory: mmap, offset: int, /) -> None: ...
+def cut_rows(outputs: Values, shared: Collection[str], start: int, stop: int, /) -> Values: ...
+def count_stages(tables: tuple[Array, Array, Array, Array], stages: Sequence[float], turn: int, /) -> None:
+    """Adds a request to the tables: the buckets' bounds, their counts, the totals, and a ring of recent ones."""
+
+# HTTP.
+def add_field(fields: list[bytes], name: bytes, value: bytes, /) -> None: ...
+def index_fields(fields: list[bytes], limit: int, /) -> dict[bytes, bytes] | None:
+    """Values by lowercase name, or None if all the fields take more than `limit` bytes."""
+
+def is_safe_id(id: bytes, /) -> bool: ...
+def reply_head(opening: bytes, pieces: list[Bytes], request_id: bytes, stages: Sequence[float], /) -> bytes:
+    """`opening`, then Content-Length, X-Request-Id, Server-Timing and the empty line."""

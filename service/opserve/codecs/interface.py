@@ -1,0 +1,32 @@
+"""One model version as its callers see it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opserve.codecs._compiled import compile_interface
+from opserve.codecs.oip_outputs import OipOutputs
+from opserve.signature import Signature
+from opserve.values import Shape
+
+Reshape = Callable[[Shape], Shape | None]  # None for a shape that it does not apply to
+
+
+@dataclass
+class Interface:
+    name: str
+    version: int
+    signature: Signature
+    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # Where a Triton configuration shows a tensor in another shape than the model's own.
+    input_reshapes: Mapping[str, Reshape] = field(default_factory=dict)
+    output_reshapes: Mapping[str, Reshape] = field(default_factory=dict)
+    listed_outputs: tuple[str, ...] = ()  # a Triton configuration's, which /v2 gives unless asked for others
+
+    def __post_init__(self) -> None:
+        # Binary tensors of any other kind are used where they lie.
+        self.converts_binary = any(
+            port.datatype in ("BYTES", "BOOL") or port.kind != "tensor" for port in self.signature.inputs
+        )
+        self.as_tensor = OipOutputs(self.name, self.signature, self.labels, self.output_reshapes).as_tensor
+        self.compiled: Any = compile_interface(self)

@@ -1,0 +1,96 @@
+"""HTTP's side of one inference request, for the connection and the ASGI application alike."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from opserve.codecs._compiled import reply_head
+from opserve.codecs.codec import Codec
+from opserve.codecs.compression import MAX_COMPRESSED_REPLY, compress, decompress
+from opserve.codecs.interface import Interface
+from opserve.errors import OpserveError
+from opserve.http.replies import error_parts, log, log_request
+from opserve.inference.request import Decoded, Request
+from opserve.inference.timings import describe_run
+from opserve.values import LARGE_BYTES, Allocate, Bytes, Values
+
+_JSON = b"content-type: application/json\r\n"
+_BINARY = b"content-type: application/octet-stream\r\ninference-header-content-length: %d\r\n"
+_COMPRESSED_ON_THE_LOOP = 4 << 10
+
+# Takes a status, header lines with the empty one that ends them, and the body in pieces.
+Respond = Callable[[int, bytes, list[Bytes]], None]
+
+
+class Exchange:
+    """A `Caller`. Its owner sets `respond`, and then gathers the body in `body` or in `chunks`."""
+
+    __slots__ = (
+        *("path", "codec", "content_length", "json_length", "encoding", "reply_encoding", "max_body"),
+        *("respond", "body", "chunks", "_form"),
+    )
+    respond: Respond
+
+    def __init__(self, path: str, codec: Codec, content_length: int, max_body: int) -> None:
+        self.path, self.codec = path, codec
+        self.content_length, self.max_body = content_length, max_body
+        self.json_length: int | None = None
+        self.encoding: str | None = None
+        self.reply_encoding: str | None = None
+        self.body: Bytes = b""
+        self.chunks: list[bytes] | None = None
+
+    def decodes_slowly(self, interface: Interface) -> bool:
+        if self.encoding or self.chunks:
+            return True
+        if len(self.body) <= LARGE_BYTES:
+            return False
+        return self.json_length is None or self.json_length > LARGE_BYTES or interface.converts_binary
+
+    def decode(self, interface: Interface, allocate: Allocate) -> Decoded:
+        body = b"".join(self.chunks) if self.chunks else self.body
+        if self.encoding:
+            body = decompress(body, self.encoding, self.max_body)
+        inputs, outputs, timeout, self._form = self.codec.decode(
+            interface.compiled, body, self.json_length, allocate
+        )
+        return inputs, outputs, timeout
+
+    def drop_body(self) -> None:
+        self.body, self.chunks = b"", None
+
+    def encodes_slowly(self, output_bytes: int) -> bool:
+        return output_bytes > (_COMPRESSED_ON_THE_LOOP if self.reply_encoding else LARGE_BYTES)
+
+    def encode(self, request: Request, outputs: Values) -> tuple[bytes, list[Bytes]]:
+        extra = b',"timings":%b' % orjson.dumps(_timings(request)) if request.wants_profile else b""
+        pieces, json_length = self.codec.encode(
+            request.interface.compiled, outputs, request.outputs, self._form, request.id, extra
+        )
+        lines = _JSON if json_length is None else _BINARY % json_length
+        if (encoding := self.reply_encoding) and sum(map(len, pieces)) <= MAX_COMPRESSED_REPLY:
+            return lines + b"content-encoding: %b\r\n" % encoding.encode(), compress(pieces, encoding)
+        return lines, pieces
+
+    def succeeded(self, request: Request, encoded: tuple[bytes, list[Bytes]]) -> None:
+        lines, pieces = encoded
+        self.respond(200, reply_head(lines, pieces, request.id, request.stages), pieces)
+        if log.isEnabledFor(logging.DEBUG):
+            log_request("POST", self.path, 200, request.id, sum(request.stages))
+
+    def failed(self, request: Request, error: OpserveError) -> None:
+        status, headers, body = error_parts(error)
+        lines = _JSON + "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
+        self.respond(status, reply_head(lines, [body], request.id, request.stages), [body])
+        log_request("POST", self.path, status, request.id, sum(request.stages))
+
+
+def _timings(request: Request) -> dict[str, Any]:
+    assert request.run
+    assert request.version
+    if request.run.profile:
+        return {"nodes": describe_run(request.run.profile), "batch_rows": request.run.rows}
+    reason = request.version.timings_unavailable or "This run was too long to profile."
+    return {"nodes": [], "batch_rows": request.run.rows, "unavailable": reason}

@@ -1,0 +1,66 @@
+"""The entry for a caller that has NumPy arrays and can await."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opserve.codecs._compiled import check_arrays
+from opserve.codecs.interface import Interface
+from opserve.errors import OpserveError
+from opserve.inference.entry import Inference
+from opserve.inference.request import Decoded, Request
+from opserve.values import Allocate, Values
+
+
+class Answer(NamedTuple):
+    version: int
+    outputs: Values
+
+
+async def infer(
+    inference: Inference,
+    model: str,
+    inputs: Values,
+    *,
+    version: int | None = None,
+    outputs: Sequence[str] = (),
+    timeout: float | None = None,
+    request_id: bytes = b"",
+) -> Answer:
+    """The inputs pass the same checks as a body's. Cancelling the task withdraws the request."""
+    caller = _ArrayCaller(inputs, tuple(outputs))
+    request = Request(model, version, request_id, timeout, caller=caller)
+    inference.submit(request)
+    try:
+        return await caller.answer
+    finally:
+        inference.cancel(request)
+
+
+class _ArrayCaller:
+    def __init__(self, inputs: Values, outputs: tuple[str, ...]) -> None:
+        self.answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._inputs, self._outputs = inputs, outputs
+
+    def decodes_slowly(self, interface: Interface) -> bool:
+        return False
+
+    def decode(self, interface: Interface, allocate: Allocate) -> Decoded:
+        return *check_arrays(interface.compiled, self._inputs, self._outputs), None
+
+    def drop_body(self) -> None:
+        """It has none."""
+
+    def encodes_slowly(self, output_bytes: int) -> bool:
+        return False
+
+    def encode(self, request: Request, outputs: Values) -> Answer:
+        return Answer(request.interface.version, {name: outputs[name] for name in request.outputs})
+
+    def succeeded(self, request: Request, encoded: Answer) -> None:
+        if not self.answer.cancelled():
+            self.answer.set_result(encoded)
+
+    def failed(self, request: Request, error: OpserveError) -> None:
+        if not self.answer.cancelled():
+            self.answer.set_exception(error)

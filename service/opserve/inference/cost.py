@@ -1,0 +1,51 @@
+"""What a model's runs have taken, by the size of their input, so that long rows count for more than short ones."""
+
+import math
+from collections import deque
+
+
+class Cost:
+    def __init__(self, seconds: float = 0, size: int = 0) -> None:
+        self.per_byte = 0.0
+        self.quickest = 0.0
+        self._recent: deque[float] = deque(maxlen=4)
+        self._smallest = math.inf
+        self._by_size: dict[int, deque[tuple[float, int]]] = {}
+        self.record(seconds, size)
+
+    def record(self, seconds: float, size: int) -> None:
+        if size and seconds:
+            self._recent.append(seconds / size)
+            self.per_byte = min(self._recent)  # one run that was held up says nothing about the next
+            self._smallest = min(self._smallest, size)
+            self.quickest = min(seconds, max(self.quickest, self.per_byte * self._smallest))
+            self._note(seconds, size)
+
+    def record_stopped(self, seconds: float, size: int) -> None:
+        """It would have taken longer still. Under overload, that may be all there is to learn from."""
+        if size and seconds > self.least_seconds(size):
+            self._note(seconds, size)
+
+    def seconds(self, size: int) -> float:
+        """Expected, if time is in proportion to size."""
+        return max(self.quickest, self.per_byte * size)
+
+    def least_seconds(self, size: int) -> float:
+        """Does not assume that more input takes longer than was seen, since most of a cost may be fixed."""
+        if not self._by_size:
+            return 0
+        wanted = _size_class(size)
+        nearest = wanted if wanted in self._by_size else min(self._by_size, key=lambda c: abs(c - wanted))
+        runs = sorted(self._by_size[nearest])
+        seconds, measured_size = runs[(len(runs) - 1) // 2]
+        return seconds * min(1, size / measured_size)
+
+    def _note(self, seconds: float, size: int) -> None:
+        if (runs := self._by_size.get(size_class := _size_class(size))) is None:
+            runs = self._by_size[size_class] = deque(maxlen=5)
+        runs.append((seconds, size))
+
+
+def _size_class(size: int) -> int:
+    """Two for each doubling."""
+    return (size * size).bit_length()

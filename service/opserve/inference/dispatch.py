@@ -1,0 +1,264 @@
+"""Feeds a worker's lanes from the scheduler, as far as the cores allow, and hears their answers."""
+
+import asyncio
+import functools
+import logging
+import math
+from time import monotonic
+from typing import Any, Protocol
+
+from opserve.codecs._compiled import size_in_bytes
+from opserve.errors import OpserveError
+from opserve.inference.batches import Batch
+from opserve.inference.cores import LIGHT_SECONDS, Claim, Cores
+from opserve.inference.outputs import keep_large, keep_small
+from opserve.inference.request import Request
+from opserve.inference.scheduler import Scheduler
+from opserve.inference.statistics import Statistics
+from opserve.ipc.mailbox import Mailbox, join_on_sending
+from opserve.ipc.merging import Verdict
+from opserve.ipc.messages import AllowHelpers, Plan, StopRun
+from opserve.supervisor.handle import Worker
+from opserve.values import LARGE_BYTES, Values
+
+_TIME_TO_STOP_SECONDS = 0.1  # for a run that can stop, before its worker is killed
+_OVERDUE_SECONDS = 0.005  # after which light work no longer waits for a run, but takes another lane
+
+log = logging.getLogger(__name__)
+
+
+class Owner(Protocol):
+    statistics: Statistics
+    labels: dict[str, Any]
+
+    def change_verdict(self, verdict: Verdict) -> None: ...
+    def drained(self) -> None: ...
+
+
+class _Lane:
+    def __init__(self, index: int, mailbox: Mailbox) -> None:
+        self.index = index
+        self.mailbox = mailbox
+        self.batch: Batch | None = None
+        self.claim: Claim | None = None
+        self.number = 0
+
+
+class Dispatcher:
+    """It outlives a worker: requests keep waiting between `detach` and `attach`."""
+
+    def __init__(self, owner: Owner, scheduler: Scheduler, plan: Plan, cores: Cores) -> None:
+        self.killed = False  # it has ended the worker itself
+        self.draining = False  # the owner is to hear when no caller is left
+        self._owner = owner
+        self._scheduler = scheduler
+        self._plan = plan
+        self._cores = cores
+        self._loop = asyncio.get_running_loop()
+        self._lanes: list[_Lane] = []
+        self._free: list[_Lane] = []
+        self._helpers = 0  # that the worker may use
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        self._has_company = False  # whether requests overlapped when a run last ended
+        self._gathering = False
+
+    def attach(self, worker: Worker) -> None:
+        self._worker, self.killed, self._helpers = worker, False, self._plan.pool_threads - 1
+        self._lanes = [_Lane(index, mailbox) for index, mailbox in enumerate(worker.lanes)]
+        self._free = self._lanes[::-1]
+        for lane in self._lanes:
+            self._loop.add_reader(lane.mailbox.bell.fileno(), self._hear_lane, lane)
+
+    def detach(self) -> None:
+        lanes, self._lanes, self._free = self._lanes, [], []
+        for lane in lanes:
+            self._loop.remove_reader(lane.mailbox.bell.fileno())
+            if lane.claim:
+                self._cores.release(lane.claim, monotonic())
+            lane.batch = lane.claim = None
+
+    def close(self) -> None:
+        self.detach()
+        if self._timer:
+            self._timer.cancel()
+
+    def submit(self, request: Request) -> None:
+        self._scheduler.submit(request)
+        if request.deadline < self._timer_at:
+            self._wake_at(request.deadline)
+        if not self._free or self._gathering:
+            return
+        if self._has_company or self._scheduler.running:  # more may arrive in this same turn of the loop
+            self._gathering = True
+            self._loop.call_soon(self._end_gathering)
+        else:
+            self.advance(request.arrived)
+
+    def cancel(self, request: Request) -> None:
+        self._scheduler.cancel(request)
+        self._scheduler.patience.hung_up(request, now := monotonic())
+        self._stop_needless_runs(now)
+        self.advance(now)
+
+    def advance(self, now: float) -> None:
+        """Starts runs before it answers, so that the worker is busy while replies are written."""
+        scheduler = self._scheduler
+        while self._free and (scheduler.queue.count or scheduler.retries) and self._may_start(now):
+            if not (batch := scheduler.take(now)):
+                if scheduler.settings.max_delay_ms:
+                    self._wake_at(scheduler.next_ready())
+                break
+            self._dispatch(batch, now)
+        if scheduler.settled:
+            settled, scheduler.settled = scheduler.settled, []
+            for request in settled:
+                request.deliver(request)
+        if self.draining and not scheduler.has_callers:
+            self._owner.drained()
+
+    def limit_helpers(self, each: int) -> None:
+        if self._plan.elastic and (count := each * len(self._scheduler.running)) < self._helpers:
+            self._helpers = count
+            self._worker.send(AllowHelpers(count))
+
+    def start_period(self) -> None:
+        for lane in self._lanes:
+            lane.mailbox.pages.start_period()
+
+    def trim(self) -> bool:
+        return any(lane.mailbox.pages.trim() for lane in self._free)
+
+    def _end_gathering(self) -> None:
+        self._gathering = False
+        self.advance(monotonic())
+
+    def _may_start(self, now: float) -> bool:
+        if not self._plan.elastic:
+            return True
+        running, seconds = self._scheduler.running, self._scheduler.next_seconds()
+        if seconds >= LIGHT_SECONDS:
+            moment = self._cores.turn_at(self, seconds, now, is_running=bool(running))
+        elif running:  # it will be cheaper in one batch, once the lane is free
+            moment = running[-1].run.started + _OVERDUE_SECONDS
+        else:
+            return True
+        if moment > now:
+            self._wake_at(moment)
+        return moment <= now
+
+    def _dispatch(self, batch: Batch, now: float) -> None:
+        lane = self._free[-1]
+        lane.number += 1
+        seconds, plan = self._scheduler.cost.seconds(batch.size), self._plan
+        if seconds >= LIGHT_SECONDS:
+            cores = 1 if plan.elastic else plan.threads_each
+            lane.claim = self._cores.claim(self, cores, seconds, now)
+        elif self._has_company:
+            self._cores.note_crowd(now)
+        helpers = self._choose_helpers(lane, now) if plan.elastic and plan.pool_threads > 1 else None
+        order = lane.number, batch.outputs, batch.wants_profile, batch.sample_places(lane.number), helpers
+        try:
+            lane.mailbox.send(order, batch.inputs(join_on_sending))
+        except OpserveError as error:
+            self._scheduler.fail(batch, error)
+            if claim := lane.claim:
+                lane.claim = None
+                self._cores.release(claim, now)
+        except OSError:  # the worker has died, which the owner is about to hear
+            self._scheduler.interrupt(batch)
+            self._free.clear()
+        else:
+            lane.batch = batch
+            self._free.pop()
+            if helpers is not None:
+                self._helpers = helpers
+
+    def _choose_helpers(self, lane: _Lane, now: float) -> int:
+        about_to_start = min(self._scheduler.waiting, len(self._free) - 1)
+        each = self._cores.helpers(about_to_start + (lane.claim is None), now)
+        return min(each * len(self._scheduler.running), self._plan.pool_threads - 1)
+
+    def _hear_lane(self, lane: _Lane) -> None:
+        try:
+            (failure, seconds, profile), outputs = lane.mailbox.receive()
+        except EOFError:
+            self._loop.remove_reader(lane.mailbox.bell.fileno())
+            self._free.clear()
+            return None
+        batch, scheduler = lane.batch, self._scheduler
+        assert batch
+        run = batch.run
+        run.ended = monotonic()
+        if failure is None:
+            self._owner.statistics.ran(run.rows, seconds)
+            if profile:
+                run.profile = profile
+                self._owner.statistics.nodes.add(profile)
+            run.output_bytes = size_in_bytes(outputs)
+            if run.output_bytes < LARGE_BYTES:
+                return self._finish(lane, seconds, keep_small(outputs))
+            return keep_large(
+                batch, outputs, scheduler.allocate, functools.partial(self._finish, lane, seconds)
+            )
+        if isinstance(failure, Verdict):
+            scheduler.distrust(batch)
+            self._owner.change_verdict(failure)
+        elif failure is True:
+            scheduler.cost.record_stopped(seconds, batch.size)
+            scheduler.interrupt(batch)
+        else:
+            scheduler.fail(batch, failure)
+        return self._free_lane(lane, batch)
+
+    def _finish(self, lane: _Lane, seconds: float, outputs: Values) -> None:
+        if batch := lane.batch:  # unless the worker died while they were copied
+            if withdrawn := self._scheduler.finish(batch, outputs, seconds):
+                self._owner.change_verdict(withdrawn)
+            self._free_lane(lane, batch)
+
+    def _free_lane(self, lane: _Lane, batch: Batch) -> None:
+        now, claim = monotonic(), lane.claim
+        lane.batch = lane.claim = None
+        self._has_company = len(batch.requests) > 1 or self._scheduler.queue.count > 0
+        lane.mailbox.pages.trim()  # a busy lane is free at no other time
+        if claim:
+            self._cores.release(claim, now)
+        if self._lanes and not self.killed:
+            self._free.append(lane)
+        self.advance(now)
+
+    def _wake_at(self, moment: float) -> None:
+        if moment < self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_at = moment
+            self._timer = self._loop.call_later(max(moment - monotonic(), 0.001), self._wake)
+
+    def _wake(self) -> None:
+        self._timer_at, now = math.inf, monotonic()
+        self._wake_at(self._scheduler.expire(now))
+        self._stop_needless_runs(now)
+        self.advance(now)
+
+    def _stop_needless_runs(self, now: float) -> None:
+        """A run stops only between nodes. A worker stuck inside one is killed at the model's deadline."""
+        for lane in self._lanes:
+            if (batch := lane.batch) is None or batch.run.ended:
+                continue
+            if not batch.abandoned:
+                if now < (stop_at := self._scheduler.stop_at(batch)):
+                    self._wake_at(stop_at)
+                    continue
+                batch.abandoned = True
+                self._worker.send(StopRun(lane.index, lane.number))
+            kill_at = batch.run.started + self._scheduler.settings.timeout_ms / 1000 + _TIME_TO_STOP_SECONDS
+            if now < kill_at:
+                self._wake_at(kill_at)
+            elif not self.killed:
+                log.warning(
+                    "A run is stuck past the deadline, so its worker is restarted.", extra=self._owner.labels
+                )
+                self.killed = True
+                self._free.clear()
+                self._worker.kill()

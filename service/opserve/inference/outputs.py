@@ -1,0 +1,38 @@
+"""Copies a run's outputs out of its lane, whose memory the next run will overwrite."""
+
+import asyncio
+from collections.abc import Callable
+
+import numpy as np
+
+from opserve.inference.batches import Batch
+from opserve.values import Allocate, Array, Values, empty_array
+
+_COPIED_ON_THE_LOOP = 2 << 20
+
+
+def keep_small(outputs: Values) -> Values:
+    return {name: value.copy() if type(value) is np.ndarray else value for name, value in outputs.items()}
+
+
+def keep_large(batch: Batch, outputs: Values, allocate: Allocate, then: Callable[[Values], None]) -> None:
+    """Into memory that is reused, and for a part of a request straight to its place in the whole."""
+    part, kept, copies = batch.requests[0], dict(outputs), []
+    split = part.whole and part.whole.split
+    for name, value in outputs.items():
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            place = split.place_for(part, name, value) if split else None
+            kept[name] = empty_array(value.shape, value.dtype, allocate) if place is None else place
+            copies.append((kept[name], value))
+    if batch.run.output_bytes <= _COPIED_ON_THE_LOOP:
+        _copy(copies)
+        then(kept)
+    else:
+        asyncio.get_running_loop().run_in_executor(None, _copy, copies).add_done_callback(
+            lambda _: then(kept)
+        )
+
+
+def _copy(pairs: list[tuple[Array, Array]]) -> None:
+    for place, value in pairs:
+        place[...] = value

@@ -1,0 +1,64 @@
+"""Tells which requests cannot be answered in time, so that no work is spent on them."""
+
+import statistics
+from collections import deque
+
+from opserve.errors import Unavailable
+from opserve.inference.request import Request
+
+_RUNS_TO_TRUST = 3
+_MERGED_RUNS_TO_TRUST = 6  # the batch size needs a few runs to grow
+_HANG_UPS_TO_TRUST = 3
+_MARGIN = 1.15
+
+
+class Backlog:
+    """How fast a queue drains. It errs towards hope, since a refusal cannot be taken back."""
+
+    def __init__(self) -> None:
+        self._runs: deque[tuple[float, float, float]] = deque(maxlen=8)
+        self._per_run = self._per_request = self._per_byte = 0.0
+
+    def record(self, seconds: float, requests: float, size: int, *, merges: bool) -> None:
+        """A run that left others waiting, or that could have had no company."""
+        self._runs.append((seconds, seconds / requests, seconds / (size or 1)))
+        if len(self._runs) >= (_MERGED_RUNS_TO_TRUST if merges else _RUNS_TO_TRUST):
+            middle = (len(self._runs) - 1) // 2
+            self._per_run, self._per_request, self._per_byte = (
+                sorted(column)[middle] for column in zip(*self._runs, strict=True)
+            )
+
+    def check(self, request: Request, waiting: int, waiting_bytes: int, lanes: int) -> None:
+        # Whether the cost follows the number of requests or their size is not known.
+        ahead = min(waiting * self._per_request, waiting_bytes * self._per_byte) / lanes
+        if request.arrived + _MARGIN * (ahead + self._per_run) > request.deadline:
+            raise too_late(request)
+
+
+class Patience:
+    """How long callers wait before they hang up, which is a deadline that they did not state."""
+
+    def __init__(self) -> None:
+        self.holds_until = 0.0
+        self.usual = self._longest = 0.0
+        self._waits: deque[float] = deque(maxlen=16)
+
+    def hung_up(self, request: Request, now: float) -> None:
+        self._waits.append(now - request.began)
+        if len(self._waits) >= _HANG_UPS_TO_TRUST:
+            self.usual, self._longest = statistics.median(self._waits), max(self._waits)
+            self.holds_until = now + 2 * self._longest
+
+    def will_leave(self, request: Request, now: float, run_seconds: float = 0) -> bool:
+        """A guess, so the request is only passed over. If it outstays the others by far, it is served."""
+        return (
+            now < self.holds_until and self.usual / 2 - run_seconds < now - request.began < 2 * self._longest
+        )
+
+
+def too_late(request: Request) -> Unavailable:
+    return Unavailable(
+        f"The server has too much work to answer within {(request.deadline - request.began) * 1000:.0f} ms; "
+        "try again shortly, raise timeout_ms, or add replicas.",
+        code="overloaded",
+    )

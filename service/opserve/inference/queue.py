@@ -1,0 +1,63 @@
+"""The requests that wait for a run, grouped by what may be merged."""
+
+from collections import deque
+from collections.abc import Hashable, Iterator
+
+from opserve.inference.request import Request
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.groups: dict[Hashable, deque[Request]] = {}  # served in turn; none is empty
+        self.count = 0
+        self.size = 0
+
+    def __iter__(self) -> Iterator[Request]:
+        return (request for group in self.groups.values() for request in group)
+
+    def add(self, request: Request) -> None:
+        if (group := self.groups.get(request.key)) is None:
+            group = self.groups[request.key] = deque()
+        group.append(request)
+        request.queued = True
+        self.count += 1
+        self.size += request.size
+
+    def remove(self, request: Request) -> None:
+        group = self.groups[request.key]
+        group.remove(request)
+        if not group:
+            del self.groups[request.key]
+        request.queued = False
+        self.count -= 1
+        self.size -= request.size
+
+    def draw(self, key: Hashable, rows: int, due: float, fresh: float | None) -> list[Request]:
+        """A group's first request, and as many after it as fit in `rows` and can wait until `due`.
+
+        With `fresh`, it draws from the newest end, and only those that began later than that.
+        """
+        group = self.groups.pop(key)
+        end, pop = (0, group.popleft) if fresh is None else (-1, group.pop)
+        first = pop()
+        drawn, size, first.queued = [first], first.size, False
+        rows -= first.rows
+        while key is not None and group:
+            request = group[end]
+            if request.rows > rows or request.split or request.deadline < due:
+                break
+            if fresh is not None and request.began < fresh:
+                break
+            drawn.append(pop())
+            rows -= request.rows
+            size += request.size
+            request.queued = False
+        if group:
+            self.groups[key] = group
+        self.count -= len(drawn)
+        self.size -= size
+        return drawn
+
+    def end_turn(self, key: Hashable) -> None:
+        if key in self.groups:
+            self.groups[key] = self.groups.pop(key)
