@@ -1,4 +1,4 @@
-"""Bounds the memory of large bodies that are arriving or being decoded, and of replies that are not yet read."""
+"""Bounds the memory of large bodies that are not yet decoded, and of replies that are not yet read."""
 
 from opserve.errors import Unavailable
 from opserve.inference.request import Request

@@ -64,7 +64,7 @@ class Converters:
                 waiting.popleft()
             elif len(waiting) > 1 and now - oldest.began > oldest.deadline - now:
                 waiting.popleft()  # the other half of its time is for the run
-                turn.set_exception(too_late(oldest))
+                turn.set_exception(too_late(oldest, now))
             else:
                 _, turn = waiting.pop() if self._patience.will_leave(oldest, now) else waiting.popleft()
                 if not turn.done():

@@ -1,4 +1,4 @@
-"""What a model's runs have taken, by the size of their input, so that long rows count for more than short ones."""
+"""What a model's runs have taken, by the size of their input, so that long rows count for more."""
 
 import math
 from collections import deque

@@ -12,8 +12,8 @@ from opserve.codecs._compiled import size_in_bytes
 from opserve.errors import OpserveError
 from opserve.inference.budget import Budget
 from opserve.inference.converters import Converters
+from opserve.inference.overload import deadline_exceeded
 from opserve.inference.request import Decoded, Request
-from opserve.inference.scheduler import deadline_exceeded
 from opserve.settings import ModelSettings
 from opserve.values import Array, Values, private_bytes
 

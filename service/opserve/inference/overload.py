@@ -3,13 +3,14 @@
 import statistics
 from collections import deque
 
-from opserve.errors import Unavailable
+from opserve.errors import DeadlineExceeded, OpserveError, Unavailable
 from opserve.inference.request import Request
 
 _RUNS_TO_TRUST = 3
 _MERGED_RUNS_TO_TRUST = 6  # the batch size needs a few runs to grow
 _HANG_UPS_TO_TRUST = 3
 _MARGIN = 1.15
+_AS_GOOD_AS_PASSED_SECONDS = 0.002  # the timers are no finer
 
 
 class Backlog:
@@ -32,7 +33,7 @@ class Backlog:
         # Whether the cost follows the number of requests or their size is not known.
         ahead = min(waiting * self._per_request, waiting_bytes * self._per_byte) / lanes
         if request.arrived + _MARGIN * (ahead + self._per_run) > request.deadline:
-            raise too_late(request)
+            raise too_late(request, request.arrived)
 
 
 class Patience:
@@ -56,9 +57,19 @@ class Patience:
         )
 
 
-def too_late(request: Request) -> Unavailable:
+def too_late(request: Request, now: float) -> OpserveError:
+    allowed = request.deadline - request.began
+    if request.deadline - now < _AS_GOOD_AS_PASSED_SECONDS:
+        return deadline_exceeded(allowed)
     return Unavailable(
-        f"The server has too much work to answer within {(request.deadline - request.began) * 1000:.0f} ms; "
+        f"The server has too much work to answer within {allowed * 1000:.0f} ms; "
         "try again shortly, raise timeout_ms, or add replicas.",
         code="overloaded",
+    )
+
+
+def deadline_exceeded(seconds: float) -> DeadlineExceeded:
+    return DeadlineExceeded(
+        f"The request was not answered within its deadline of {seconds * 1000:.0f} ms; "
+        "send less, or raise timeout_ms."
     )

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from opserve.codecs._compiled import size_in_bytes
-from opserve.errors import DeadlineExceeded, OpserveError, TooLarge, Unavailable
+from opserve.errors import OpserveError, TooLarge, Unavailable
 from opserve.inference.batch_size import BatchSize
 from opserve.inference.batches import Batch
 from opserve.inference.cost import Cost
-from opserve.inference.overload import Backlog, Patience, too_late
+from opserve.inference.overload import Backlog, Patience, deadline_exceeded, too_late
 from opserve.inference.queue import Queue
 from opserve.inference.request import Request, Run
 from opserve.inference.splits import Split
@@ -252,7 +252,7 @@ class Scheduler:
             share = min(len(group), rows / first.rows) if first.key is not None else 1
             due = now + _RUN_MARGIN * self.cost.least_seconds(int(first.size * share))
             if first.deadline < due and any(other is not first for other in self._live_requests()):
-                self._settle(first, too_late(first))
+                self._settle(first, too_late(first, now))
                 return None
         if first.rows > rows or first.split:
             drawn = [self._draw_part(first, rows)]
@@ -331,11 +331,4 @@ class Scheduler:
 def _outputs_too_large(limit: int) -> TooLarge:
     return TooLarge(
         f"The outputs of one request may take {limit >> 20} MiB; split the request or raise --max-body-mb."
-    )
-
-
-def deadline_exceeded(seconds: float) -> DeadlineExceeded:
-    return DeadlineExceeded(
-        f"The request was not answered within its deadline of {seconds * 1000:.0f} ms; "
-        "send less, or raise timeout_ms."
     )

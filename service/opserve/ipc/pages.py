@@ -1,6 +1,6 @@
 """Shared memory that costs only what is in use.
 
-It is a sparse memfd, which does not count against a container's /dev/shm. Pages that were written stay for the
+It is a sparse memfd, which does not count against a container's /dev/shm. Written pages stay for the
 next run, since faulting them in again costs more than copying a tensor does.
 """
 

@@ -1,7 +1,7 @@
 """Changes how many threads of the runtime's pool may help with runs.
 
 The runtime fixes a pool's size with its session, and a second session would be a second copy of the weights.
-But a run does not wait for a helper that is busy, so a helper can be taken out by giving it a task that waits.
+But a run does not wait for a helper that is busy, so a task that waits takes a helper out.
 """
 
 import threading
