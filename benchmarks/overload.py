@@ -9,7 +9,6 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 from harness.arrivals import Outcomes, at_rate, burst
 from harness.load import wrk
@@ -27,6 +26,7 @@ GRACE_SECONDS = 0.1
 # A flood's first answers do not count, because the queue is still short.
 RAMP_SECONDS = 2 * DEADLINE_SECONDS
 MOST_CONNECTIONS = 4096
+LEAST_CAPACITY = 25  # below it, a flood has too few answers to count
 SHARE = 0.85
 
 
@@ -39,27 +39,33 @@ def capacity(server: Server, traffic: Traffic, count: int) -> float:
     return count / outcomes.seconds
 
 
-def steady_rate(outcomes: Outcomes) -> float:
-    """Successful answers a second, from the end of the ramp to the last arrival."""
-    start, end = outcomes.due[0] + RAMP_SECONDS, outcomes.due[-1]
-    return float(
-        (outcomes.succeeded & (start <= outcomes.ended) & (outcomes.ended < end)).sum() / (end - start)
-    )
+def heavy_traffic(server: Server) -> tuple[int, Traffic, float]:
+    """The longest rows of which this machine serves some tens a second: their length, and that rate."""
+    for length in (128, 64, 32):
+        traffic = traffic_for("m", (tokens(length, seed) for seed in range(4096)))
+        if (rate := capacity(server, traffic, 32)) >= LEAST_CAPACITY:
+            break
+    return length, traffic, rate
+
+
+def steady_rate(outcomes: Outcomes, seconds: float) -> float:
+    """Successful answers a second, in the time that follows the ramp."""
+    since_ramp = outcomes.ended[outcomes.succeeded] - outcomes.due[0] - RAMP_SECONDS
+    return float(((since_ramp >= 0) & (since_ramp < seconds)).sum() / seconds)
 
 
 def floods(label: str, batching: str, options: Namespace) -> Iterator[Figure]:
     """Each flood is held against the capacity just before and after it, as the machine's speed drifts."""
-    plain = traffic_for("m", (tokens(128, seed) for seed in range(4096)))
-    stated = Traffic(
-        request.with_query(f"timeout_ms={1000 * DEADLINE_SECONDS}") for request in plain.requests
-    )
-    callers = {
-        "with a deadline": (stated, DEADLINE_SECONDS + GRACE_SECONDS),
-        "hanging up": (plain, DEADLINE_SECONDS),
-    }
     with serving({"m": model_file(options.home, "minilm")}) as server:
         server.http.patch("/models/m/settings", json={"batching": batching}).raise_for_status()
-        count = round(capacity(server, plain, 64) * options.seconds / 2)  # it also warms up
+        length, plain, roughly = heavy_traffic(server)
+        query = f"timeout_ms={1000 * DEADLINE_SECONDS}"
+        stated = Traffic(request.with_query(query) for request in plain.requests)
+        callers = {
+            "with a deadline": (stated, DEADLINE_SECONDS + GRACE_SECONDS),
+            "hanging up": (plain, DEADLINE_SECONDS),
+        }
+        count = round(roughly * options.seconds / 2)
         before = capacity(server, plain, count)
         for kind, (traffic, timeout) in callers.items():
             for times in (2, 10):
@@ -69,11 +75,11 @@ def floods(label: str, batching: str, options: Namespace) -> Iterator[Figure]:
                 )
                 settle(server.process.pid)
                 after = capacity(server, plain, count)
-                served, usual = steady_rate(flood), statistics.mean([before, after])
+                served, usual = steady_rate(flood, options.seconds), statistics.mean([before, after])
                 statuses = ", ".join(f"{(flood.status == code).sum()} x {code}" for code in (200, 503, 504))
                 gone = (flood.status == 0).sum()
                 yield Figure(
-                    f"{label}, {times} times its capacity, {kind}: served",
+                    f"{label}, {length} tokens, {times} x capacity, {kind}: served",
                     served / usual,
                     "at least",
                     SHARE,
@@ -91,28 +97,25 @@ def unbatched(options: Namespace) -> Iterator[Figure]:
 
 
 def full_queue(options: Namespace) -> Iterator[Figure]:
-    """Callers who wait flood MiniLM twice: first alone, and then while one caller uses the MLP."""
+    """Callers who wait flood MiniLM. Near the end, one other caller uses the MLP."""
     flooded, other = (traffic_for(name, rows(name)) for name in ("minilm", "mlp"))
     short = max(1, options.seconds // 3)
     with (
         serving({name: model_file(options.home, name) for name in ("minilm", "mlp")}) as server,
         ThreadPoolExecutor(1) as background,
     ):
-        usual = capacity(server, flooded, round(capacity(server, flooded, 128) * short))
+        usual = capacity(server, flooded, round(capacity(server, flooded, 64) * short))
         other_alone = median([sample(server, other, 1, 1) for _ in range(3)])
-        flood = partial(at_rate, server.url, flooded, 10 * usual, connections=MOST_CONNECTIONS)
-
-        first = background.submit(flood, RAMP_SECONDS + options.seconds)
-        time.sleep(RAMP_SECONDS + 0.2 * options.seconds)
+        seconds = RAMP_SECONDS + options.seconds + short + 0.5
+        flood = background.submit(
+            at_rate, server.url, flooded, 10 * usual, seconds, connections=MOST_CONNECTIONS, timeout=seconds
+        )
+        time.sleep(RAMP_SECONDS + 0.3 * options.seconds)
         early = pss_mb(server.process.pid)
         time.sleep(0.7 * options.seconds)
         late = pss_mb(server.process.pid)
-        served = steady_rate(first.result())
-
-        second = background.submit(flood, RAMP_SECONDS + short + 0.5)
-        time.sleep(RAMP_SECONDS)
         beside = wrk(server.url, other, 1, short)
-        second.result()
+        served = steady_rate(flood.result(), options.seconds)
 
     detail = f"{served:.0f} of {usual:.0f} a second"
     yield Figure(

@@ -17,9 +17,10 @@ from harness.samples import worst
 from harness.targets import make_parser, show
 from racing.answers import ContestantError
 from racing.chart import svg
-from racing.contestants import CONTESTANTS, NATIVE, NATIVE_LIBRARY, TITLES, Peer, line_up
+from racing.contestants import CONTESTANTS, NATIVE, TITLES, Peer, line_up
 from racing.heats import Heat, run_heats
 from racing.launch import install
+from racing.native import LIBRARY, fault_in
 from racing.search import best
 from racing.tables import NATIVE_ABSENT, markdown
 from racing.targets import all_figures
@@ -36,7 +37,7 @@ def race(options: Namespace) -> Iterator[Heat]:
     for workload in (WORKLOADS[name] for name in options.workloads):
         for connections in sorted(set(options.connections)):
             entries = {
-                contestant: best(home, contestant, workload, connections, afresh=options.search)
+                contestant: best(home, contestant, workload, connections, again=options.search)
                 for contestant in contestants
                 if contestant.enters(workload)
             }
@@ -55,7 +56,7 @@ def race(options: Namespace) -> Iterator[Heat]:
 def report(heat: Heat) -> Heat:
     for name, samples in heat.samples.items():
         poorest = f"at worst {worst(samples).rate:,.0f}/s, p99 {worst(samples).p99_ms:.2f} ms"
-        print(f"{heat}: {TITLES[name]}: {heat.median(name)}; {poorest}", file=sys.stderr)
+        print(f"{heat}: {TITLES[name]}: {heat.median(name)}; {poorest}{heat.remark}", file=sys.stderr)
     return heat
 
 
@@ -68,18 +69,24 @@ def parse_options() -> Namespace:
         type=lambda text: Path(text).resolve(),
         default=os.environ.get("RACE_TRITON_BACKEND") or None,
         metavar="FOLDER",
-        help=f"holds {NATIVE_LIBRARY}, Triton's native ONNX back end (default: $RACE_TRITON_BACKEND)",
+        help=f"holds {LIBRARY}, Triton's native ONNX back end (default: $RACE_TRITON_BACKEND)",
     )
     add("--contestants", nargs="+", choices=CONTESTANTS, help="default: opserve, a Triton, mosec and bare")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
     add("--connections", nargs="+", type=int, choices=CONNECTIONS, default=CONNECTIONS, help="default: both")
     add("--no-fixed-rate", dest="fixed_rate", action="store_false", help="measure only top rates")
-    add("--search", action="store_true", help="search again for the best configurations")
+    add(
+        "--search",
+        nargs="?",
+        const="all",
+        choices=("all", "disturbed"),
+        help="search again for the best configurations, or only where other work disturbed the last search",
+    )
     add("--search-only", action="store_true", help="find the configurations, and do not race")
     add("--output", type=Path, help="the folder for race.md and race.svg (default: --home)")
     options = parser.parse_args()
-    if options.triton_backend and not (options.triton_backend / NATIVE_LIBRARY).exists():
-        parser.error(f"{options.triton_backend} holds no {NATIVE_LIBRARY}.")
+    if options.triton_backend and (fault := fault_in(options.triton_backend)):
+        parser.error(fault)
     if NATIVE in (options.contestants or ()) and not options.triton_backend:
         parser.error(f"{NATIVE} needs Triton's native ONNX back end. {BACKEND_HINT}")
     return options

@@ -26,7 +26,7 @@ ARRIVAL_RATE = 1000  # so that a stall is understated by 1 ms at most
 LEAD_SECONDS = 0.2  # in which the small model's load starts
 TAIL_SECONDS = 0.02  # in which the server frees what the large request held
 BODY_FLOATS = 1_560_000  # 30 MB, at the 17 digits that Python writes
-REPLY_SHAPE = (1000, 2650)  # 30 MB, at the 8 digits that a float32 needs
+REPLY_SHAPE = (1000, 2330)  # 30 MB, at the 8 digits that a float32 needs
 SCRAPED_MODELS = 50
 
 

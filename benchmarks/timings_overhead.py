@@ -3,7 +3,8 @@
     python benchmarks/timings_overhead.py [--models mlp minilm] [--control]
 
 A server with sampling and one without do the same short bursts of work in turn, so that a machine whose speed
-drifts treats both alike. Two processes never run equally fast, so the pair is replaced several times.
+drifts treats both alike. Two processes never run equally fast, so each round has a new pair of servers, and
+the interval is taken over the pairs.
 """
 
 import math
@@ -17,45 +18,49 @@ from functools import partial
 import numpy as np
 from scipy import stats
 
-from harness.arrivals import burst
+from harness.arrivals import burst, saturate
 from harness.models import add_home_option, model_file, rows
 from harness.requests import Traffic
 from harness.samples import take_turns
-from harness.servers import sample, serving, traffic_for
+from harness.servers import serving, traffic_for
 from harness.targets import Figure, make_parser, show
 from support.servers import Server
 
-# Requests in a burst, and the connections that carry them. A shorter burst sees less of the drift.
-BURSTS = {"mlp": (512, 64), "minilm": (8, 8)}
+CONNECTIONS = {"mlp": 64, "minilm": 8}
+# A shorter burst sees less of the drift, but leaves the servers idle for more of the time.
+BURST_SECONDS = 0.1
 
 
-def seconds_for(server: Server, traffic: Traffic, model: str) -> float:
-    outcomes = burst(server.url, traffic, *BURSTS[model])
+def seconds_for(server: Server, traffic: Traffic, count: int, connections: int) -> float:
+    outcomes = burst(server.url, traffic, count, connections)
     if outcomes.errors:
         sys.exit(f"{outcomes.errors} requests failed.")
     return outcomes.seconds
 
 
-def one_pair(model: str, turn: int, options: Namespace) -> np.ndarray:
-    """A row for each burst: the seconds with sampling, and without."""
-    traffic = traffic_for(model, rows(model, 1024))
+def one_pair(model: str, traffic: Traffic, turn: int, options: Namespace) -> tuple[float, float]:
+    """The percentage by which sampling slows the work, and the share of the clock that the work took."""
     settings = {"on": "false" if options.control else "true", "off": "false"}
+    files, connections = {model: model_file(options.home, model)}, CONNECTIONS[model]
     with ExitStack() as stack:
-        servers = {}
-        for side in sorted(settings, reverse=bool(turn % 2)):
-            files, env = {model: model_file(options.home, model)}, {"OPSERVE_SAMPLE_TIMINGS": settings[side]}
-            servers[side] = stack.enter_context(serving(files, env=env))
-            sample(
-                servers[side], traffic, BURSTS[model][1], 1
-            )  # warms up, and passes the first runs' profiles
-        sides = {side: partial(seconds_for, server, traffic, model) for side, server in servers.items()}
-        found, deadline = [], time.monotonic() + options.seconds
-        while time.monotonic() < deadline:
+        servers = {
+            side: stack.enter_context(serving(files, env={"OPSERVE_SAMPLE_TIMINGS": settings[side]}))
+            for side in sorted(settings, reverse=bool(turn % 2))
+        }
+        # This warms them up, and passes the first runs, which are all profiled.
+        rate = max(saturate(each.url, traffic, connections, 1).sample().rate for each in servers.values())
+        count = max(connections, round(rate * BURST_SECONDS))
+        sides = {
+            side: partial(seconds_for, each, traffic, count, connections) for side, each in servers.items()
+        }
+        # Sums and not medians, because the cost falls on the few bursts that hold a sampled run.
+        on, off, began = 0.0, 0.0, time.monotonic()
+        while (elapsed := time.monotonic() - began) < options.seconds:
             seconds = take_turns(sides, 2)
-            found += zip(seconds["on"], seconds["off"], strict=True)
+            on, off = on + sum(seconds["on"]), off + sum(seconds["off"])
         if not options.control and not servers["on"].http.get(f"/models/{model}/timings").json()["runs"]:
             sys.exit("No run was sampled.")
-    return np.array(found)
+    return 100 * (on / off - 1), on / elapsed
 
 
 def margin(values: np.ndarray) -> float:
@@ -65,23 +70,28 @@ def margin(values: np.ndarray) -> float:
 
 def figures(options: Namespace) -> Iterator[Figure]:
     for model in options.models:
-        pairs = [one_pair(model, turn, options) for turn in range(options.rounds)]
-        # Means and not medians, because the cost falls on the few bursts that hold a sampled run.
-        costs = [100 * (on - off) / off.mean() for on, off in (pair.T for pair in pairs)]
-        bursts = np.concatenate(costs)
-        cost, spread = float(bursts.mean()), margin(bursts)
-        means = ", ".join(f"{each.mean():.1f}" for each in costs)
+        traffic = traffic_for(model, rows(model))
+        slowed, share = np.transpose(
+            [one_pair(model, traffic, turn, options) for turn in range(options.rounds)]
+        )
+        # Samples are spaced by the clock, so a server that rests between bursts packs more into its work.
+        of_clock = slowed * share
         detail = (
-            f"{cost:.2f} +- {spread:.2f}% over {len(bursts)} pairs of bursts; by pair of servers: {means}"
+            f"{slowed.mean():.2f} +- {margin(slowed):.2f}% over {len(slowed)} pairs of servers, "
+            f"or {of_clock.mean():.2f} +- {margin(of_clock):.2f}% of the clock"
         )
-        yield Figure(
-            f"{model}: cost of sampled timings, top of the interval", cost + spread, "under", 2, "%", detail
-        )
+        top = float(slowed.mean()) + margin(slowed)
+        yield Figure(f"{model}: cost of sampled timings, top of the interval", top, "under", 2, "%", detail)
 
 
 if __name__ == "__main__":
-    parser = make_parser(__doc__, rounds=4, seconds=15)
+    parser = make_parser(__doc__, rounds=10, seconds=8)
     add_home_option(parser)
-    parser.add_argument("--models", nargs="+", choices=BURSTS, default=list(BURSTS), help="default: all")
+    parser.add_argument(
+        "--models", nargs="+", choices=CONNECTIONS, default=list(CONNECTIONS), help="default: all"
+    )
     parser.add_argument("--control", action="store_true", help="sample on neither side, to see the noise")
-    sys.exit(show(figures(parser.parse_args())))
+    options = parser.parse_args()
+    if options.rounds < 2:
+        parser.error("An interval needs at least 2 rounds.")
+    sys.exit(show(figures(options)))

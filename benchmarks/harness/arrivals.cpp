@@ -1,8 +1,9 @@
 // Sends requests to a loopback port on a fixed schedule, whether or not earlier ones have been answered.
 // It is compiled because it shares the cores with the server, and wrk has no open loop. arrivals.py runs it.
 //
-// Arguments: port, file of requests, id prefix, count, seconds between requests, most connections, and the
-// seconds after which a caller hangs up. Output: an Outcome for each request.
+// Arguments: port, file of requests, id prefix, count, seconds between requests, most connections, the seconds
+// after which a caller hangs up, and those after which no request starts. With no time between requests, each is
+// due as soon as a connection is free. Output: an Outcome for each request.
 
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
@@ -77,13 +78,15 @@ class Load {
         sockets_(outcomes_.size()),
         interval_(std::atof(arguments[5])),
         most_connections_(std::atol(arguments[6])),
-        timeout_(std::atof(arguments[7])) {}
+        timeout_(std::atof(arguments[7])),
+        duration_(std::atof(arguments[8])) {}
 
   const std::vector<Outcome>& run() {
     while (connections_.size() < std::min(kOpenedAhead, most_connections_)) open();
     const double start = now() + kLeadSeconds;
     for (size_t number = 0; number < outcomes_.size(); ++number) outcomes_[number].due = start + number * interval_;
     while (true) {
+      if (now() > start + duration_) outcomes_.resize(next_);
       hang_up_on_late_replies();
       if (oldest_ == outcomes_.size()) return outcomes_;
       while (can_start() && outcomes_[next_].due <= now()) start_next();
@@ -131,6 +134,7 @@ class Load {
   }
 
   void start_next() {
+    if (interval_ == 0) outcomes_[next_].due = now();
     if (idle_.empty()) open();
     const int fd = sockets_[next_] = idle_.back();
     idle_.pop_back();
@@ -213,7 +217,7 @@ class Load {
   std::vector<int> sockets_;  // by request
   const double interval_;
   const size_t most_connections_;
-  const double timeout_;
+  const double timeout_, duration_;
   const int epoll_ = epoll_create1(0);
   std::unordered_map<int, Connection> connections_;
   std::vector<int> idle_;
@@ -223,7 +227,7 @@ class Load {
 }  // namespace
 
 int main(int count, char** arguments) {
-  if (count != 8) fail("Run this through arrivals.py.");
+  if (count != 9) fail("Run this through arrivals.py.");
   prctl(PR_SET_TIMERSLACK, 1);  // or the kernel may wake it 50 us late, which would count as latency
   Load load(arguments);
   const std::vector<Outcome>& outcomes = load.run();

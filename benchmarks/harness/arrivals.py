@@ -1,6 +1,7 @@
-"""Open-loop load: requests leave on schedule, however slowly the server answers."""
+"""Load in which every request is followed to its end: at a fixed rate, or as fast as the server answers."""
 
 import functools
+import math
 import os
 import subprocess
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from harness.requests import TIMEOUT_SECONDS, Traffic, new_id
 from harness.samples import Sample
 
 SOURCE = Path(__file__).with_suffix(".cpp")
+HIGHEST_RATE = 100_000
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,19 @@ def generator() -> Path:
 
 
 def _send(
-    url: str, traffic: Traffic, count: int, interval: float, connections: int, timeout: float
+    url: str,
+    traffic: Traffic,
+    count: int,
+    connections: int,
+    *,
+    interval: float = 0,
+    timeout: float = TIMEOUT_SECONDS,
+    duration: float = math.inf,
 ) -> Outcomes:
-    arguments = (httpx.URL(url).port, traffic.path, new_id()[:16], count, interval, connections, timeout)
-    output = subprocess.run([generator(), *map(str, arguments)], stdout=subprocess.PIPE, check=True).stdout
-    return Outcomes(*np.frombuffer(output, np.float64).reshape(count, 3).T)
+    target = (httpx.URL(url).port, traffic.path, new_id()[:16])
+    command = map(str, (generator(), *target, count, interval, connections, timeout, duration))
+    output = subprocess.run(list(command), stdout=subprocess.PIPE, check=True).stdout
+    return Outcomes(*np.frombuffer(output, np.float64).reshape(-1, 3).T)
 
 
 def at_rate(
@@ -75,9 +85,14 @@ def at_rate(
     timeout: float = TIMEOUT_SECONDS,
 ) -> Outcomes:
     """Evenly spaced requests. One waits while `connections` are in use, and hangs up after `timeout` s."""
-    return _send(url, traffic, max(1, round(rate * seconds)), 1 / rate, connections, timeout)
+    return _send(url, traffic, max(1, round(rate * seconds)), connections, interval=1 / rate, timeout=timeout)
 
 
 def burst(url: str, traffic: Traffic, count: int, connections: int) -> Outcomes:
     """A fixed amount of work, as fast as the server takes it. Unlike wrk's, no request is left unfinished."""
-    return _send(url, traffic, count, 0, connections, TIMEOUT_SECONDS)
+    return _send(url, traffic, count, connections)
+
+
+def saturate(url: str, traffic: Traffic, connections: int, seconds: float) -> Outcomes:
+    """A burst in which requests start for `seconds`."""
+    return _send(url, traffic, round(HIGHEST_RATE * seconds), connections, duration=seconds)

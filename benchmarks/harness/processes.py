@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 
 MB = 1e6
+QUIET_CORES = 0.2
 PRESENT_AND_NOT_PRIVATE = np.uint64(1 << 63 | 1 << 61)  # bits of an entry in /proc/PID/pagemap
 
 
@@ -66,6 +67,30 @@ def busy_cores(pid: int, seconds: float) -> float:
     before = used()
     time.sleep(seconds)
     return (used() - before) / seconds
+
+
+class Neighbours:
+    """Watches, from its creation, the CPU that goes to anything but this benchmark and what it starts."""
+
+    def __init__(self) -> None:
+        self._began, self._before = time.monotonic(), self._used()
+
+    @staticmethod
+    def _used() -> float:
+        times = psutil.cpu_times()
+        ours = total(os.getpid(), lambda process: sum(process.cpu_times()[:4]))  # with its ended children
+        return times.user + times.nice + times.system + times.steal - ours
+
+    def cores(self) -> float:
+        return max(0, self._used() - self._before) / (time.monotonic() - self._began)
+
+    def remark(self) -> str:
+        """For the end of a line of results; empty if the machine was quiet."""
+        return (
+            f" (DISTURBED: other work took {cores:.1f} cores)"
+            if (cores := self.cores()) > QUIET_CORES
+            else ""
+        )
 
 
 def settle(pid: int) -> None:

@@ -12,10 +12,9 @@ from racing.bare import make_batches, open_sessions
 from racing.launch import launched
 from racing.routes import Route, mosec_route, opserve_route, protocol_route, traffic
 from racing.samplers import BareSampler, Sampler, over_http
-from racing.workloads import CORES, Configuration, Workload, candidates
+from racing.workloads import Configuration, Workload, candidates
 
 NATIVE = "triton-native"
-NATIVE_LIBRARY = "libtriton_onnxruntime.so"
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Contestant(ABC):
     @abstractmethod
     def candidates(self, workload: Workload, connections: int) -> set[Configuration]: ...
 
-    def variations(self, best: Configuration, connections: int) -> set[Configuration]:
+    def variations(self, best: Configuration) -> set[Configuration]:
         """Further settings, which are tried only on the best candidate."""
         return set()
 
@@ -79,9 +78,8 @@ class Triton(Peer):
     program: str = "triton"
     requirements: tuple[str, ...] = ("nvidia-pytriton==0.7.0",)
 
-    def variations(self, best: Configuration, connections: int) -> set[Configuration]:
-        """Its eight HTTP threads can be too many for a small machine."""
-        return {best._replace(http_threads=count) for count in (1, CORES) if connections > 1}
+    def variations(self, best: Configuration) -> set[Configuration]:
+        return {best._replace(waits=True)} if best.batch > 1 else set()
 
 
 class Opserve(Contestant):

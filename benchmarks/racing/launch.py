@@ -24,6 +24,7 @@ from racing.workloads import Configuration, Workload
 PROGRAMS = Path(__file__).with_name("peers")
 HOST = "127.0.0.1"
 START_SECONDS = 120
+STOP_SECONDS = 10  # mosec takes over 3, and leaves semaphores behind if it is killed
 
 
 def install(home: Path, name: str, requirements: Sequence[str]) -> None:
@@ -68,7 +69,7 @@ def stop(process: subprocess.Popen[bytes]) -> None:
     """The peer leads a process group of its own, which holds any workers that outlive it."""
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
-        process.wait(3)
+        process.wait(STOP_SECONDS)
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()

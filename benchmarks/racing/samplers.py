@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.arrivals import at_rate
+from harness.arrivals import at_rate, saturate
 from harness.load import wrk
 from harness.processes import settle
 from harness.requests import Traffic
@@ -25,16 +25,18 @@ class ServerSampler:
     traffic: Traffic
 
     def warm_up(self, connections: int) -> None:
-        wrk(self.url, self.traffic, connections, 1)
-        settle(self.pid)
+        self.top_rate(connections, 1)
 
     def top_rate(self, connections: int, seconds: int) -> Sample:
-        result = wrk(self.url, self.traffic, connections, self.workload.seconds(connections, seconds))
+        if self.workload.slow:  # wrk would drop the unfinished requests, which here are much of the work
+            result = saturate(self.url, self.traffic, connections, seconds).sample()
+        else:
+            result = wrk(self.url, self.traffic, connections, seconds)
         settle(self.pid)
         return result
 
     def fixed_rate(self, rate: float, connections: int, seconds: int) -> Sample:
-        seconds = self.workload.seconds(connections, seconds)
+        seconds *= 2 if self.workload.slow else 1  # for enough requests to have percentiles
         result = at_rate(self.url, self.traffic, rate, seconds, connections=connections).sample()
         settle(self.pid)
         return result

@@ -35,7 +35,7 @@ def lead(heat: Heat, name: str) -> str:
 def rows(heat: Heat) -> Iterator[list[str]]:
     for position, name in enumerate(heat.samples):
         yield [
-            "" if position else str(heat),
+            "" if position else f"{heat}{heat.remark}",
             TITLES[name],
             *([] if heat.arrival_rate else [with_worst(heat, name, "rate"), lead(heat, name)]),
             with_worst(heat, name, "p50_ms"),

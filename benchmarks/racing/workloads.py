@@ -23,10 +23,7 @@ class Workload:
     binary: bool = False
     nested_lists: bool = False  # opserve is called on its own route
     different: int = 4096  # sets of values, which are sent in turn
-    stretch: int = 1  # of samples under load, which lose the requests that are unfinished at their end
-
-    def seconds(self, connections: int, usual: int) -> int:
-        return usual * self.stretch if connections > 1 else usual
+    slow: bool = False  # under load, a reply may take seconds
 
     def calls(self, count: int) -> Iterator[tuple[str, Feed]]:
         """A model and a row for it. Every contestant gets the same ones in the same order."""
@@ -40,9 +37,9 @@ WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("mlp", ("mlp",), (16, 32, 64), (32, 256, 1024), threads=1),
-        Workload("minilm", ("minilm",), (4, 16), (4, 16), stretch=2),
-        Workload("minilm-mixed", ("minilm",), (4, 16), (), lengths=range(8, 129), stretch=3),
-        Workload("image", ("image",), (8,), (4, 16), different=32, stretch=4),
+        Workload("minilm", ("minilm",), (4, 16), (4, 16), slow=True),
+        Workload("minilm-mixed", ("minilm",), (4, 16), (), lengths=range(8, 129), slow=True),
+        Workload("image", ("image",), (8,), (4, 16), different=32, slow=True),
         Workload("image-binary", ("image",), (8,), (), binary=True, different=32),
         Workload("forest", ("forest",), (32, 64), (256,), threads=1, nested_lists=True),
         Workload("many-models", SMALL_MODELS, (32, 64), (), threads=1),
@@ -54,12 +51,11 @@ class Configuration(NamedTuple):
     workers: int = 1
     threads: int = 1  # each
     batch: int = 1
-    http_threads: int = 0  # 0 leaves the server's default
+    waits: bool = False  # for a batch to fill, where the batcher has the choice
 
     def __str__(self) -> str:
         batch = f", batch {self.batch}" if self.batch > 1 else ""
-        http_threads = f", {self.http_threads} for HTTP" if self.http_threads else ""
-        return f"{self.workers} x {self.threads}{batch}{http_threads}"
+        return f"{self.workers} x {self.threads}{batch}{', waits' * self.waits}"
 
 
 def candidates(workload: Workload, connections: int, batches: tuple[int, ...]) -> set[Configuration]:

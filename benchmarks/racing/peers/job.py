@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 
 JOB = SimpleNamespace(**json.loads(os.environ["PEER_JOB"]))  # from racing/launch.py
-BATCH_WINDOW_MS = 1  # for batchers that need one
+BATCH_WINDOW_MS = 1
 
 Tensors = dict[str, np.ndarray]
 

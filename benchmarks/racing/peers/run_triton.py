@@ -8,11 +8,10 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from job import JOB, Model
+from job import BATCH_WINDOW_MS, JOB, Model
 
 PACKAGES = Path(sysconfig.get_path("purelib"))
 TRITON = PACKAGES / "pytriton" / "tritonserver"
-DEFAULT_HTTP_THREADS = 8
 DATATYPES = {"tensor(float)": "TYPE_FP32", "tensor(int64)": "TYPE_INT64"}
 
 
@@ -24,7 +23,8 @@ def config(name: str) -> str:
         f'parameters {{ key: "intra_op_thread_count" value {{ string_value: "{JOB.threads}" }} }}',
     ]
     if JOB.batch > 1:
-        lines.append("dynamic_batching {}")
+        delay = 1000 * BATCH_WINDOW_MS if JOB.waits else 0
+        lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {delay} }}")
     session = Model(name).session
     for kind, ports in (("input", session.get_inputs()), ("output", session.get_outputs())):
         for port in ports:
@@ -78,7 +78,6 @@ os.execl(
     f"--backend-directory={backends}",
     f"--http-address={JOB.host}",
     f"--http-port={JOB.port}",
-    f"--http-thread-count={JOB.http_threads or DEFAULT_HTTP_THREADS}",
     "--allow-grpc=false",
     "--allow-metrics=false",
     "--allow-vertex-ai=false",
