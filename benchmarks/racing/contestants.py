@@ -55,6 +55,8 @@ class Peer(Contestant):
     requirements: tuple[str, ...]
     route: Route = protocol_route
     backend: Path | None = None
+    # That takes a second or more, and mosec waits a minute for requests that wrk has abandoned.
+    stop_gently: bool = False
 
     def candidates(self, workload: Workload, connections: int) -> set[Configuration]:
         return candidates(workload, connections, workload.peer_batches)
@@ -62,13 +64,16 @@ class Peer(Contestant):
     @contextmanager
     def running(self, home: Path, workload: Workload, configuration: Configuration) -> Iterator[Sampler]:
         load = traffic(workload, self.route)
-        with (
-            launched(home, self.program, workload, configuration, load.requests[0], self.backend) as (
-                url,
-                pid,
-            ),
-            over_http(url, pid, home, workload, load) as sampler,
-        ):
+        peer = launched(
+            home,
+            self.program,
+            workload,
+            configuration,
+            load.requests[0],
+            backend=self.backend,
+            stop_gently=self.stop_gently,
+        )
+        with peer as (url, pid), over_http(url, pid, home, workload, load) as sampler:
             yield sampler
 
 
@@ -103,7 +108,7 @@ CONTESTANTS = {
     for contestant in (
         Opserve("opserve", "opserve", takes_binary=True),
         Triton(NATIVE, "Native Triton"),
-        Triton("triton-python", "Triton, Python"),
+        Triton("triton-python", "Triton, Python", stop_gently=True),  # or its shared memory stays
         Peer("mosec", "mosec", program="mosec", requirements=("mosec==0.9.8", "orjson"), route=mosec_route),
         Peer(
             "mlserver",
@@ -111,6 +116,7 @@ CONTESTANTS = {
             program="mlserver",
             # Its pool of workers crashes on uvloop 0.24.
             requirements=("mlserver==1.7.1", "httptools", "uvloop==0.21.0"),
+            stop_gently=True,
         ),
         Bare("bare", "Bare runtime"),
     )

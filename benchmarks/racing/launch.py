@@ -14,6 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import httpx
+import psutil
 
 from harness.models import model_file
 from harness.processes import family
@@ -24,7 +25,7 @@ from racing.workloads import Configuration, Workload
 PROGRAMS = Path(__file__).with_name("peers")
 HOST = "127.0.0.1"
 START_SECONDS = 120
-STOP_SECONDS = 10  # mosec takes over 3, and leaves semaphores behind if it is killed
+STOP_SECONDS = 10
 
 
 def install(home: Path, name: str, requirements: Sequence[str]) -> None:
@@ -65,9 +66,28 @@ def comes_up(process: subprocess.Popen[bytes], url: str, request: Request) -> bo
     return False
 
 
-def stop(process: subprocess.Popen[bytes]) -> None:
+def kill(pid: int) -> None:
+    """Spares multiprocessing's resource tracker, which removes the others' semaphores and then ends."""
+    trackers = []
+    for process in family(pid):
+        with suppress(psutil.NoSuchProcess):
+            if "multiprocessing.resource_tracker" in " ".join(process.cmdline()):
+                trackers.append(process)
+            else:
+                process.kill()
+    deadline = time.monotonic() + STOP_SECONDS
+    for tracker in trackers:
+        with suppress(psutil.NoSuchProcess):
+            while tracker.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+
+def stop(process: subprocess.Popen[bytes], gently: bool) -> None:
     """The peer leads a process group of its own, which holds any workers that outlive it."""
-    process.terminate()
+    if gently:
+        process.terminate()
+    elif process.poll() is None:
+        kill(process.pid)
     with suppress(subprocess.TimeoutExpired):
         process.wait(STOP_SECONDS)
     with suppress(ProcessLookupError):
@@ -82,7 +102,9 @@ def launched(
     workload: Workload,
     configuration: Configuration,
     first_request: Request,
+    *,
     backend: Path | None,
+    stop_gently: bool,
 ) -> Iterator[tuple[str, int]]:
     """Yields the peer's URL and process id, once it answers."""
     port, spare_port = free_ports()
@@ -93,6 +115,7 @@ def launched(
     command = [home / "venvs" / name / "bin" / "python", PROGRAMS / f"run_{name}.py"]
     url, log_file = f"http://{HOST}:{port}", home / f"{name}.log"
     with tempfile.TemporaryDirectory() as folder, log_file.open("wb") as log:
+        environment["TMPDIR"] = folder  # so that a killed peer leaves no files
         # Not a new session: Linux would give that a share of the CPU of its own, which opserve does not get.
         process = subprocess.Popen(
             command, cwd=folder, env=environment, stdout=log, stderr=log, process_group=0
@@ -103,4 +126,4 @@ def launched(
             check_loopback(name, process.pid)
             yield url, process.pid
         finally:
-            stop(process)
+            stop(process, stop_gently)
