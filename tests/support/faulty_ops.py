@@ -51,3 +51,10 @@ def DiesWhenMerged(x):
         time.sleep(0.3)  # for the next request to arrive
         os.abort()
     return 2 * x
+
+
+@opserve_ops.op(inputs=["FP32"], outputs=[{"like": 0}], rowwise=True)
+def Sleeps(x):
+    """For 0.2 s whatever its input, so that a test knows the least that a run takes."""
+    time.sleep(0.2)
+    return 2 * x
