@@ -82,5 +82,5 @@ os.execl(
     "--allow-metrics=false",
     "--allow-vertex-ai=false",
     "--disable-auto-complete-config",
-    "--exit-timeout-secs=1",
+    "--exit-timeout-secs=5",  # the Python back end takes over 1 to free its shared memory
 )
