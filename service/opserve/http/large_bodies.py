@@ -80,6 +80,7 @@ class BodyReader(asyncio.BufferedProtocol):
         body.count(nbytes)
         if body.received == body.length:
             self._hand_over(self._connection)
+            del self._body  # uvloop keeps this reader until the next, and would so keep the body's memory
             self._then()
         elif body.received == self._turn_ends_at:  # a fast sender would keep the loop to itself
             self._turn_ends_at += BYTES_A_TURN

@@ -68,8 +68,12 @@ class Cores:
         self._claims.remove(claim)
         self._claimed -= claim.cores
         waiting, self._waiting = self._waiting, {}
+        known = len(self._claims)
         for user in waiting:
             user.advance(now)
+        for served in self._claims[known:]:  # if it wants yet another core, it goes to the back
+            if served.user in self._waiting:
+                self._waiting[served.user] = self._waiting.pop(served.user)
 
     def note_crowd(self, now: float) -> None:
         """Light runs claim nothing, but a crowd of them keeps the event loop's core busy."""

@@ -232,12 +232,13 @@ class Scheduler:
         """The rows of a batch, and the measured batch size if that is what decided."""
         if self.settings.max_batch_rows:
             return self.settings.max_batch_rows, 0
-        limit, cost, row_bytes = self._batch_size.limit(), self.cost, (first.size or 1) / first.rows
+        limit, row_bytes = self._batch_size.limit(), (first.size or 1) / first.rows
         rows = max(1, int(limit / row_bytes))
         # Callers in a hurry need short batches, but not so short that a fixed cost is all there is.
-        seconds = min(max(allowed_seconds / 4, 2.5 * cost.quickest), 0.7 * allowed_seconds)
-        if seconds < (rows - 1) * row_bytes * cost.per_byte:
-            return max(1, math.ceil(seconds / (row_bytes * cost.per_byte))), 0
+        longest = max(allowed_seconds / 3, 1.5 * self.cost.quickest)
+        may_fill = first.rows > 1 or self.queue.count > 1
+        if may_fill and (seconds := self.cost.least_seconds(int(rows * row_bytes))) > longest:
+            return max(1, int(rows * longest / seconds)), 0
         return rows, limit
 
     def _draw(self, group: deque[Request], now: float) -> Batch | None:
