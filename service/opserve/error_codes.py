@@ -84,7 +84,9 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         ),
         "queue_full": _at(503, means="The model's queue is full."),
         "overloaded": _at(
-            503, means="The server has too many connections, or too many large requests or replies under way."
+            503,
+            means="The server has too much work to answer before the deadline, too many connections, or too "
+            "many large requests or replies under way.",
         ),
         "unavailable": _at(
             503, means="The server cannot do this now, for a reason that has no code of its own."

@@ -29,7 +29,7 @@ export function detailsTab(model) {
     ["Nodes", tally(model.op_counts)],
     [
       "Worker",
-      worker && `${count(worker.instances, "run")} at once, with ${count(worker.threads, "thread")} each`,
+      worker && `Up to ${count(worker.instances, "run")} at once, and ${count(worker.threads, "thread")} a run`,
     ],
     ["Padding mask", model.batching.padding_mask],
   ]);
