@@ -9,12 +9,14 @@ inline py::object check_array(const Port& port, py::handle value) {
   if (!is_array(value)) bad_request("invalid_tensor", port.title, " must be a NumPy array.");
   const py::array array = dense(value);
   if (!array.dtype().equal(port.dtype())) port.reject_datatype(std::string(py::str(array.dtype())));
-  if (holds_objects(array) && !std::ranges::all_of(objects_of(array), [](PyObject* text) { return PyUnicode_Check(text); })) {
+  if (holds_objects(array) &&
+      !std::ranges::all_of(objects_of(array), [](PyObject* text) { return PyUnicode_Check(text); })) {
     bad_request("invalid_tensor", port.title, " must hold only str.");
   }
   const auto shape = shape_of(array);
   check_empty_shape(port.title, shape);
-  return make_array(array.dtype(), port.fit({shape.begin(), shape.end()}), array.data(), array, array.writeable());
+  return make_array(array.dtype(), port.fit({shape.begin(), shape.end()}), array.data(), array,
+                    array.writeable());
 }
 
 // Gives the inputs as the model takes them, and the outputs' names. The runtime checks maps itself.
@@ -30,7 +32,8 @@ inline py::object check_arrays(const Interface& interface, py::handle values, py
       inputs[port.key] = port.kind == Port::kTensor ? check_array(port, value) : borrowed(value);
       continue;
     }
-    if (!PyList_Check(value.ptr())) bad_request("invalid_tensor", port.title, " is a sequence, so it must be a list.");
+    if (!PyList_Check(value.ptr()))
+      bad_request("invalid_tensor", port.title, " is a sequence, so it must be a list.");
     port.check_member_count(py::len(value));
     py::list members;
     for (const py::handle member : value) members.append(check_array(port, member));

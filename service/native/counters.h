@@ -10,14 +10,16 @@ namespace opserve {
 template <typename T>
 std::span<T> table_of(py::handle object) {
   py::array array = array_of(object);
-  if (array.itemsize() != sizeof(T) || !(array.flags() & Numpy::NPY_ARRAY_C_CONTIGUOUS_)) throw py::type_error("not a table");
+  if (array.itemsize() != sizeof(T) || !(array.flags() & Numpy::NPY_ARRAY_C_CONTIGUOUS_))
+    throw py::type_error("not a table");
   return {static_cast<T*>(array.mutable_data()), size_t(array.size())};
 }
 
 inline py::object count_stages(py::handle tables, py::handle stages, py::handle turn) {
   const auto parts = items_of(tables), given = items_of(stages);
   if (parts.size() != 4) throw py::value_error("expected four tables");
-  const auto bounds = table_of<double>(parts[0]), totals = table_of<double>(parts[2]), recent = table_of<double>(parts[3]);
+  const auto bounds = table_of<double>(parts[0]), totals = table_of<double>(parts[2]),
+             recent = table_of<double>(parts[3]);
   const auto buckets = table_of<int64_t>(parts[1]);
   const size_t count = given.size(), width = bounds.size() + 1;
   if (!count || totals.size() != count || buckets.size() != count * width || recent.size() < count) {

@@ -20,8 +20,8 @@ namespace opserve {
 
 inline constexpr size_t kMaxRank = 32;
 
-// Throws std::invalid_argument with a phrase that can follow the tensor's name. A string is read as its place in the
-// text, with the quotes.
+// Throws std::invalid_argument with a phrase that can follow the tensor's name. A string is read as its place
+// in the text, with the quotes.
 template <typename T>
 class ElementReader {
  public:

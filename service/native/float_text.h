@@ -1,5 +1,6 @@
-// FP32 to and from decimal text. A double has 29 bits to spare, so plain arithmetic settles nearly every number at
-// about twice the speed of the standard library, which is left with those that are too close to call.
+// FP32 to and from decimal text. A double has 29 bits to spare, so plain arithmetic settles nearly every
+// number at about twice the speed of the standard library, which is left with those that are too close to
+// call.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +17,8 @@ namespace opserve {
 inline constexpr int kLargestPower = 48;
 inline const auto kPowersOfTen = [] {
   std::array<double, 2 * kLargestPower + 1> powers{};
-  for (int power = -kLargestPower; power <= kLargestPower; ++power) powers[power + kLargestPower] = std::pow(10.0, power);
+  for (int power = -kLargestPower; power <= kLargestPower; ++power)
+    powers[power + kLargestPower] = std::pow(10.0, power);
   return powers;
 }();
 
@@ -83,8 +85,10 @@ inline Decimal shortest(double positive) { return shortest_by_library(positive);
 
 inline Decimal shortest(float positive) {
   const uint32_t bits = std::bit_cast<uint32_t>(positive);
-  if (!(bits >> 23) || !(bits << 9)) return shortest_by_library(positive);  // its neighbours are not evenly spaced
-  // Scaled so that the neighbours are 1 to 10 away. At most one multiple of ten then reads back as this float.
+  if (!(bits >> 23) || !(bits << 9))
+    return shortest_by_library(positive);  // its neighbours are not evenly spaced
+  // Scaled so that the neighbours are 1 to 10 away. At most one multiple of ten then reads back as this
+  // float.
   const int spacing = int(bits >> 23) - 150, exponent = (spacing * 78913) >> 18;  // times log10(2)
   const double scale = kPowersOfTen[kLargestPower - exponent], scaled = positive * scale;
   const double reach = std::bit_cast<double>(uint64_t(1022 + spacing) << 52) * scale;
@@ -110,7 +114,8 @@ char* write_float(char* at, Float value) {
   using Digits = std::conditional_t<kSingle, uint32_t, uint64_t>;
   const auto [digits, exponent] = shortest(std::abs(value));
   char text[48] = {};
-  const int length = int(std::to_chars(text, text + 20, Digits(digits)).ptr - text), point = length + exponent;
+  const int length = int(std::to_chars(text, text + 20, Digits(digits)).ptr - text),
+            point = length + exponent;
   const auto copy = [&](char* to, int from) { std::memcpy(to, text + from, 24); };
   if (point <= 0 && point > (kSingle ? -6 : -5)) {
     put("0.000000");

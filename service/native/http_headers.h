@@ -10,7 +10,8 @@
 namespace opserve {
 
 inline py::object add_field(py::handle fields, py::handle name, py::handle value) {
-  if (PyList_Append(fields.ptr(), name.ptr()) || PyList_Append(fields.ptr(), value.ptr())) throw py::error_already_set();
+  if (PyList_Append(fields.ptr(), name.ptr()) || PyList_Append(fields.ptr(), value.ptr()))
+    throw py::error_already_set();
   return py::none();
 }
 
@@ -22,9 +23,11 @@ inline py::object index_fields(py::handle fields, py::handle limit) {
     const std::string_view name = text_of(items[index]), value = text_of(items[index + 1]);
     room -= name.size() + value.size();
     const py::object lowered = owned(PyBytes_FromStringAndSize(nullptr, name.size()));
-    std::ranges::transform(name, PyBytes_AS_STRING(lowered.ptr()), [](char c) { return c >= 'A' && c <= 'Z' ? c + ' ' : c; });
+    std::ranges::transform(name, PyBytes_AS_STRING(lowered.ptr()),
+                           [](char c) { return c >= 'A' && c <= 'Z' ? c + ' ' : c; });
     const size_t length = value.find_last_not_of(" \t") + 1;
-    headers[lowered] = length == value.size() ? borrowed(items[index + 1]) : bytes_of(value.substr(0, length));
+    headers[lowered] =
+        length == value.size() ? borrowed(items[index + 1]) : bytes_of(value.substr(0, length));
   }
   return room < 0 ? py::object(py::none()) : headers;
 }
@@ -32,12 +35,14 @@ inline py::object index_fields(py::handle fields, py::handle limit) {
 inline py::object is_safe_id(py::handle id) {
   const std::string_view text = text_of(id);
   const auto is_safe = [](char c) {
-    return unsigned((c | ' ') - 'a') < 26 || unsigned(c - '0') < 10 || std::string_view("_.:=@/+-").find(c) != std::string_view::npos;
+    return unsigned((c | ' ') - 'a') < 26 || unsigned(c - '0') < 10 ||
+           std::string_view("_.:=@/+-").find(c) != std::string_view::npos;
   };
   return py::bool_(!text.empty() && text.size() <= 128 && std::ranges::all_of(text, is_safe));
 }
 
-inline py::object reply_head(py::handle opening, py::handle pieces, py::handle request_id, py::handle stages) {
+inline py::object reply_head(py::handle opening, py::handle pieces, py::handle request_id,
+                             py::handle stages) {
   constexpr const char* kStages[] = {"decode;dur=", ", queue;dur=", ", run;dur=", ", encode;dur="};
   std::string head;
   head.reserve(256);
@@ -52,7 +57,8 @@ inline py::object reply_head(py::handle opening, py::handle pieces, py::handle r
   head.append("\r\nx-request-id: ").append(text_of(request_id)).append("\r\nserver-timing: ");
   const auto seconds = items_of(stages);
   for (size_t stage = 0; stage < std::min(seconds.size(), std::size(kStages)); ++stage) {
-    const auto microseconds = uint64_t(std::clamp(py::handle(seconds[stage]).cast<double>(), 0.0, 1e9) * 1e6 + 0.5);
+    const auto microseconds =
+        uint64_t(std::clamp(py::handle(seconds[stage]).cast<double>(), 0.0, 1e9) * 1e6 + 0.5);
     head.append(kStages[stage]);
     add_number(microseconds / 1000);
     add_number(1000 + microseconds % 1000);  // for its three digits; the point replaces the 1

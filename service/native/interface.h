@@ -16,12 +16,22 @@ void with_number_type(const py::dtype& dtype, Work work) {
   const char kind = dtype.kind();
   const auto size = dtype.itemsize();
   if (kind == 'b') return work(bool{});
-  if (kind == 'i') return size == 8 ? work(int64_t{}) : size == 4 ? work(int32_t{}) : size == 2 ? work(int16_t{}) : work(int8_t{});
-  if (kind == 'u') return size == 8 ? work(uint64_t{}) : size == 4 ? work(uint32_t{}) : size == 2 ? work(uint16_t{}) : work(uint8_t{});
+  if (kind == 'i')
+    return size == 8   ? work(int64_t{})
+           : size == 4 ? work(int32_t{})
+           : size == 2 ? work(int16_t{})
+                       : work(int8_t{});
+  if (kind == 'u')
+    return size == 8   ? work(uint64_t{})
+           : size == 4 ? work(uint32_t{})
+           : size == 2 ? work(uint16_t{})
+                       : work(uint8_t{});
   return size == 4 ? work(float{}) : work(double{});
 }
 
-inline bool is_half(const py::dtype& dtype) { return dtype.itemsize() == 2 && (dtype.kind() == 'f' || dtype.kind() == 'V'); }
+inline bool is_half(const py::dtype& dtype) {
+  return dtype.itemsize() == 2 && (dtype.kind() == 'f' || dtype.kind() == 'V');
+}
 
 inline std::string quoted(std::string_view name) {
   const py::object text = owned(PyUnicode_DecodeUTF8(name.data(), name.size(), "replace"));
@@ -32,15 +42,18 @@ inline std::string quoted(std::string_view name) {
 inline void check_empty_shape(std::string_view what, std::span<const intptr_t> shape) {
   const auto zero = std::ranges::find(shape, 0);
   if (zero != shape.end() && product({shape.begin(), zero}) > kMaxEmptyLists) {
-    too_large(what, " of shape ", Shape(shape.begin(), shape.end()), " is more than 100,000 empty lists; split the request.");
+    too_large(what, " of shape ", Shape(shape.begin(), shape.end()),
+              " is more than 100,000 empty lists; split the request.");
   }
 }
 
-inline py::dict datatypes(const char* table) { return py::module_::import("opserve_ops.datatypes").attr(table); }
+inline py::dict datatypes(const char* table) {
+  return py::module_::import("opserve_ops.datatypes").attr(table);
+}
 
 struct Port {
   enum Kind { kTensor, kSequence, kMap, kSequenceOfMaps } kind;
-  py::object key;  // its name
+  py::object key;                             // its name
   std::string name, json_name, shown, title;  // as in: x, "x", 'x', Input 'x'
   std::string datatype;
   bool optional, has_text_keys;
@@ -49,19 +62,25 @@ struct Port {
   py::object reshape = py::none();  // from the shape that a Triton configuration shows, or to it
 
   // From an opserve.signature.Port.
-  explicit Port(py::handle port) : key(port.attr("name")), name(text_of(key)), datatype(py::str(port.attr("datatype"))) {
+  explicit Port(py::handle port)
+      : key(port.attr("name")), name(text_of(key)), datatype(py::str(port.attr("datatype"))) {
     const std::string kind_name = py::str(port.attr("kind"));
-    kind = kind_name == "tensor" ? kTensor : kind_name == "sequence" ? kSequence : kind_name == "map" ? kMap : kSequenceOfMaps;
+    kind = kind_name == "tensor"     ? kTensor
+           : kind_name == "sequence" ? kSequence
+           : kind_name == "map"      ? kMap
+                                     : kSequenceOfMaps;
     json_name = text_of(call_orjson("dumps", key));
     shown = text_of(py::repr(key));
     title = "Input " + shown;
     optional = port.attr("optional").cast<bool>();
     has_text_keys = py::object(port.attr("key_datatype")).equal(py::str("BYTES"));
-    if (const py::dict known = datatypes("DATATYPES"); known.contains(datatype)) dtype_ = known[datatype.c_str()].attr("numpy");
+    if (const py::dict known = datatypes("DATATYPES"); known.contains(datatype))
+      dtype_ = known[datatype.c_str()].attr("numpy");
     if (port.attr("shape").is_none()) return;
     declared.emplace();
     for (const py::handle size : port.attr("shape")) {
-      declared_text.append(declared->empty() ? "" : ", ").append(size.is_none() ? "any" : std::string(py::str(size)));
+      declared_text.append(declared->empty() ? "" : ", ")
+          .append(size.is_none() ? "any" : std::string(py::str(size)));
       declared->push_back(PyLong_Check(size.ptr()) ? integer_of(size) : -1);
     }
   }
@@ -75,11 +94,13 @@ struct Port {
   }
 
   [[noreturn]] void reject_datatype(std::string_view arrived) const {
-    bad_request("invalid_datatype", title, " must have the datatype ", datatype, ", but ", arrived, " arrived.");
+    bad_request("invalid_datatype", title, " must have the datatype ", datatype, ", but ", arrived,
+                " arrived.");
   }
 
   void check_member_count(intptr_t count) const {
-    if (count > kMaxMembers) too_large(title, " is a sequence of more than 100,000 members; split the request.");
+    if (count > kMaxMembers)
+      too_large(title, " is a sequence of more than 100,000 members; split the request.");
   }
 
   // The shape in which the model takes a tensor that arrived in `shape`.
@@ -92,7 +113,8 @@ struct Port {
       if (other.resize(shape.size() - 1); fits(other)) return other;
     }
     if (!product(shape)) {  // an empty JSON list cannot show the dimensions inside it
-      for (other = shape; other.size() < declared->size();) other.push_back(std::max<intptr_t>((*declared)[other.size()], 0));
+      for (other = shape; other.size() < declared->size();)
+        other.push_back(std::max<intptr_t>((*declared)[other.size()], 0));
       if (fits(other)) return other;
     }
     other = shape;
@@ -105,7 +127,8 @@ struct Port {
   py::object dtype_;
 
   bool fits(const Shape& shape) const {
-    return std::ranges::equal(*declared, shape, [](intptr_t want, intptr_t size) { return want == size || want < 0; });
+    return std::ranges::equal(*declared, shape,
+                              [](intptr_t want, intptr_t size) { return want == size || want < 0; });
   }
 };
 
@@ -127,7 +150,8 @@ class Ports : public std::vector<Port> {
   std::string listed(Describe describe) const {
     std::string text;
     for (const Port& port : *this) {
-      if (const std::string entry = describe(port); !entry.empty()) text.append(text.empty() ? "" : ", ").append(entry);
+      if (const std::string entry = describe(port); !entry.empty())
+        text.append(text.empty() ? "" : ", ").append(entry);
     }
     return text;
   }
@@ -157,8 +181,10 @@ struct Interface {
     all_outputs = py::tuple(names);
     if (listed_outputs.empty()) listed_outputs = all_outputs;
     const auto required = std::ranges::count(inputs, false, &Port::optional);
-    if (required == 1 || inputs.size() == 1) only_input = &*std::ranges::min_element(inputs, {}, &Port::optional);
-    plain_example = "{\"inputs\": {" + inputs.listed([](auto& p) { return p.optional ? "" : p.json_name + ": [...]"; }) + "}}";
+    if (required == 1 || inputs.size() == 1)
+      only_input = &*std::ranges::min_element(inputs, {}, &Port::optional);
+    plain_example = "{\"inputs\": {" +
+                    inputs.listed([](auto& p) { return p.optional ? "" : p.json_name + ": [...]"; }) + "}}";
   }
 
   const Port& output(std::string_view wanted) const {
@@ -167,26 +193,31 @@ struct Interface {
   }
 
   [[noreturn]] void reject_outputs(std::string_view fault) const {
-    bad_request("invalid_outputs", fault, "; the model's outputs are ", outputs.listed([](auto& p) { return p.shown; }), ".");
+    bad_request("invalid_outputs", fault, "; the model's outputs are ",
+                outputs.listed([](auto& p) { return p.shown; }), ".");
   }
 
   [[noreturn]] void reject_inputs(std::string_view fault) const {
-    const std::string names = inputs.listed([](auto& p) { return p.shown + (p.optional ? " (optional)" : ""); });
+    const std::string names =
+        inputs.listed([](auto& p) { return p.shown + (p.optional ? " (optional)" : ""); });
     bad_request("invalid_inputs", fault, "; the model's inputs are: ", names.empty() ? "none" : names, ".");
   }
 };
 
-// What a request gives for each input, in the model's order, so that equal requests look equal to the scheduler.
+// What a request gives for each input, in the model's order, so that equal requests look equal to the
+// scheduler.
 template <typename Value>
 class GivenInputs {
  public:
-  explicit GivenInputs(const Interface& interface) : interface_(interface), values_(interface.inputs.size()) {}
+  explicit GivenInputs(const Interface& interface)
+      : interface_(interface), values_(interface.inputs.size()) {}
 
   Value*& operator[](const Port& port) { return values_[&port - interface_.inputs.data()]; }
 
   const Port& add(std::string_view name, Value* value) {
     const Port* port = interface_.inputs.find(name);
-    if (!port || (*this)[*port]) interface_.reject_inputs("Input " + quoted(name) + (port ? " is repeated" : " is unknown"));
+    if (!port || (*this)[*port])
+      interface_.reject_inputs("Input " + quoted(name) + (port ? " is repeated" : " is unknown"));
     (*this)[*port] = value;
     return *port;
   }
@@ -194,7 +225,8 @@ class GivenInputs {
   void check_complete() {
     const auto is_missing = [&](const Port& port) { return !port.optional && !(*this)[port]; };
     if (std::ranges::none_of(interface_.inputs, is_missing)) return;
-    interface_.reject_inputs("No value came for " + interface_.inputs.listed([&](auto& p) { return is_missing(p) ? p.shown : ""; }));
+    interface_.reject_inputs("No value came for " +
+                             interface_.inputs.listed([&](auto& p) { return is_missing(p) ? p.shown : ""; }));
   }
 
  private:

@@ -1,5 +1,5 @@
-// A JSON body as a tree in which a list of numbers or strings is one leaf, so that no node is made for an element.
-// A leaf is checked only when it is read, since only then is its type known.
+// A JSON body as a tree in which a list of numbers or strings is one leaf, so that no node is made for an
+// element. A leaf is checked only when it is read, since only then is its type known.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +19,8 @@ inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
 // Just past the string that opens at `at`, or null if the text ends first.
 inline const char* string_end(const char* at, const char* end) {
-  for (const char* quote = at; (quote = static_cast<const char*>(std::memchr(quote + 1, '"', end - quote - 1)));) {
+  for (const char* quote = at;
+       (quote = static_cast<const char*>(std::memchr(quote + 1, '"', end - quote - 1)));) {
     const char* slashes = quote;
     while (slashes[-1] == '\\' && slashes - 1 > at) --slashes;
     if ((quote - slashes) % 2 == 0) return quote + 1;
@@ -59,7 +60,8 @@ struct Json {
     uint64_t value = 0;
     const char* end = text.data() + text.size();
     const auto result = std::from_chars(text.data(), end, value);
-    return kind == kNumber && result.ec == std::errc{} && result.ptr == end ? std::optional(value) : std::nullopt;
+    return kind == kNumber && result.ec == std::errc{} && result.ptr == end ? std::optional(value)
+                                                                            : std::nullopt;
   }
 
   // Not null, false, zero or empty.
@@ -107,14 +109,16 @@ class Document {
     const py::object decoded = decode_string(quoted);
     if (!decoded) reject_near("a string has a bad escape or another encoding", quoted);
     const std::string_view text = text_of(decoded);
-    return {static_cast<char*>(std::memcpy(pool_.allocate(text.size() + 1, 1), text.data(), text.size())), text.size()};
+    return {static_cast<char*>(std::memcpy(pool_.allocate(text.size() + 1, 1), text.data(), text.size())),
+            text.size()};
   }
 
   // The last member of that name, as in other readers. Null if it is absent.
   Json* member(const Json& object, std::string_view key) {
     Json* found = nullptr;
     for (Json* each = object.first; each; each = each->next) {
-      const bool may_match = each->key.size() >= key.size() + 2 && (each->key[1] == key[0] || each->key[1] == '\\');
+      const bool may_match =
+          each->key.size() >= key.size() + 2 && (each->key[1] == key[0] || each->key[1] == '\\');
       if (may_match && unquoted(each->key) == key) found = each;
     }
     return found;
@@ -138,7 +142,9 @@ class Document {
     bad_request("invalid_json", "The body is not valid JSON in UTF-8: ", why, where, ".");
   }
 
-  [[noreturn]] void reject(const char* why) const { reject_near(at_ < end_ ? why : "it ends too soon", {at_, end_}); }
+  [[noreturn]] void reject(const char* why) const {
+    reject_near(at_ < end_ ? why : "it ends too soon", {at_, end_});
+  }
 
   char peek() {
     while (at_ < end_ && is_space(*at_)) ++at_;
@@ -152,7 +158,8 @@ class Document {
   }
 
   static void check_depth(int depth) {
-    if (depth > kMaxDepth) bad_request("invalid_json", "The body is not usable JSON: it is nested more than 64 levels deep.");
+    if (depth > kMaxDepth)
+      bad_request("invalid_json", "The body is not usable JSON: it is nested more than 64 levels deep.");
   }
 
   void count_outline(size_t bytes) {

@@ -13,7 +13,8 @@ namespace {
 constexpr const char* kInterface = "opserve.Interface";
 
 py::object compile_interface(py::handle interface) {
-  return py::capsule(new Interface(interface), kInterface, [](void* compiled) { delete static_cast<Interface*>(compiled); });
+  return py::capsule(new Interface(interface), kInterface,
+                     [](void* compiled) { delete static_cast<Interface*>(compiled); });
 }
 
 py::object read_json_tensor(py::handle port, py::handle text) {
@@ -28,7 +29,8 @@ py::object read_binary_tensor(py::handle port, py::handle sizes, py::handle data
   Shape shape;
   double extent = 1;
   for (const py::handle size : sizes) extent *= std::max<intptr_t>(shape.emplace_back(integer_of(size)), 1);
-  if (extent > 0x1p40 || std::ranges::any_of(shape, [](intptr_t size) { return size < 0; })) throw py::value_error("not a shape");
+  if (extent > 0x1p40 || std::ranges::any_of(shape, [](intptr_t size) { return size < 0; }))
+    throw py::value_error("not a shape");
   return read_binary(Port(port), shape, Buffer(data).text(), data).array(shape);
 }
 
@@ -80,31 +82,20 @@ PyObject* call(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
 }
 
 #define FUNCTION(name) \
-  { #name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call<name>)), METH_FASTCALL, nullptr }
+  {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call<name>)), METH_FASTCALL, nullptr}
 
 PyMethodDef functions[] = {
-    FUNCTION(compile_interface),
-    FUNCTION(check_arrays),
-    FUNCTION(decode_oip),
-    FUNCTION(encode_oip),
-    FUNCTION(decode_plain),
-    FUNCTION(encode_plain),
-    FUNCTION(decode_predict),
-    FUNCTION(encode_predict),
-    FUNCTION(read_json_tensor),
-    FUNCTION(read_binary_tensor),
-    FUNCTION(write_json),
-    FUNCTION(write_binary_tensor),
-    FUNCTION(size_in_bytes),
-    FUNCTION(row_key),
-    FUNCTION(copy_rows),
-    FUNCTION(cut_rows),
-    FUNCTION(count_stages),
-    FUNCTION(add_field),
-    FUNCTION(index_fields),
-    FUNCTION(is_safe_id),
-    FUNCTION(reply_head),
-    {},
+    FUNCTION(compile_interface), FUNCTION(check_arrays),
+    FUNCTION(decode_oip),        FUNCTION(encode_oip),
+    FUNCTION(decode_plain),      FUNCTION(encode_plain),
+    FUNCTION(decode_predict),    FUNCTION(encode_predict),
+    FUNCTION(read_json_tensor),  FUNCTION(read_binary_tensor),
+    FUNCTION(write_json),        FUNCTION(write_binary_tensor),
+    FUNCTION(size_in_bytes),     FUNCTION(row_key),
+    FUNCTION(copy_rows),         FUNCTION(cut_rows),
+    FUNCTION(count_stages),      FUNCTION(add_field),
+    FUNCTION(index_fields),      FUNCTION(is_safe_id),
+    FUNCTION(reply_head),        {},
 };
 
 }  // namespace

@@ -12,18 +12,20 @@ inline py::handle datatypes_by_numpy() {
 
 inline void describe_tensor(Reply& reply, const Port& port, const py::array& array) {
   const py::object datatype = datatypes_by_numpy()[array.dtype()];
-  reply << "{\"name\":" << port.json_name << ",\"datatype\":\"" << text_of(items_of(datatype)[0]) << "\",\"shape\":";
+  reply << "{\"name\":" << port.json_name << ",\"datatype\":\"" << text_of(items_of(datatype)[0])
+        << "\",\"shape\":";
   const intptr_t* sizes = array.shape();
   const intptr_t rank = array.ndim();
   write_nested(reply, sizes, {&rank, 1}, [&](intptr_t size) { reply.number(size); });
 }
 
 // Gives the pieces, and the length of the JSON if binary tensors follow it.
-inline py::object encode_oip(const Interface& interface, py::handle outputs, py::handle names, py::handle form,
-                             py::handle request_id, py::handle extra) {
+inline py::object encode_oip(const Interface& interface, py::handle outputs, py::handle names,
+                             py::handle form, py::handle request_id, py::handle extra) {
   const py::handle own_id = items_of(form)[0], wanted = items_of(form)[1];
   Reply reply;
-  reply << "{\"model_name\":" << interface.json_name << ",\"model_version\":\"" << interface.version << "\",\"id\":";
+  reply << "{\"model_name\":" << interface.json_name << ",\"model_version\":\"" << interface.version
+        << "\",\"id\":";
   write_string(reply, text_of(own_id.is_none() ? request_id : own_id));
   reply << ",\"outputs\":[";
   std::vector<py::array> blobs;
@@ -36,7 +38,8 @@ inline py::object encode_oip(const Interface& interface, py::handle outputs, py:
     bool is_binary = false;
     if (!wanted.is_none()) std::tie(is_binary, classes) = wanted[name].cast<std::pair<bool, py::object>>();
     if (!is_array(value) || !port.reshape.is_none() || PyObject_IsTrue(classes.ptr())) {
-      std::tie(value, parameters) = interface.as_tensor(name, value, classes).cast<std::pair<py::object, py::object>>();
+      std::tie(value, parameters) =
+          interface.as_tensor(name, value, classes).cast<std::pair<py::object, py::object>>();
     }
     const std::string_view more = parameters ? text_of(parameters) : "";
     describe_tensor(reply << std::exchange(separator, ","), port, array_of(value));

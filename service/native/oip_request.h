@@ -8,14 +8,17 @@ namespace opserve {
 class OipRequest {
  public:
   // `json` is the start of the body, and `binary` the rest, which lies in `owner`.
-  OipRequest(const Interface& interface, std::string_view json, std::string_view binary, py::handle owner, py::handle allocate)
+  OipRequest(const Interface& interface, std::string_view json, std::string_view binary, py::handle owner,
+             py::handle allocate)
       : interface_(interface), document_(json), binary_(binary), owner_(owner), allocate_(allocate) {}
 
-  // The inputs, the outputs' names, the timeout, and the form of the reply: its id and how each output is wanted.
+  // The inputs, the outputs' names, the timeout, and the form of the reply: its id and how each output is
+  // wanted.
   py::object decode() {
     const Json& request = document_.object(kExample);
     const Json* parameters = parameters_of(request, "the request");
-    if (const Json* sequence = document_.given(parameters, "sequence_id"); sequence && sequence->is_something()) {
+    if (const Json* sequence = document_.given(parameters, "sequence_id");
+        sequence && sequence->is_something()) {
       bad_request("unsupported", "Sequence batching is not supported; leave out sequence_id.");
     }
     const py::dict inputs = read_inputs(named_objects(document_.member(request, "inputs"), "inputs"));
@@ -29,7 +32,8 @@ class OipRequest {
   static constexpr std::string_view kExample =
       R"({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]})";
   static constexpr std::string_view kMlserverDefaultName = "input-1";
-  static constexpr double kMaxExtent = 0x1p40;  // of a shape without its zeros: an empty tensor brings no data to bound it
+  static constexpr double kMaxExtent =
+      0x1p40;  // of a shape without its zeros: an empty tensor brings no data to bound it
 
   const Interface& interface_;
   Document document_;
@@ -47,7 +51,9 @@ class OipRequest {
                 "\" must be a list of objects that each have a \"name\", as in ", kExample, ".");
   }
 
-  std::string_view name_of(const Json& tensor) { return document_.unquoted(document_.member(tensor, "name")->text); }
+  std::string_view name_of(const Json& tensor) {
+    return document_.unquoted(document_.member(tensor, "name")->text);
+  }
 
   const Json* parameters_of(const Json& owner, std::string_view what, std::string_view name = "") {
     const Json* parameters = document_.given(&owner, "parameters");
@@ -60,11 +66,13 @@ class OipRequest {
     return parameters;
   }
 
-  std::optional<uint64_t> count_of(const Json* parameters, std::string_view key, std::string_view what, std::string_view name = "") {
+  std::optional<uint64_t> count_of(const Json* parameters, std::string_view key, std::string_view what,
+                                   std::string_view name = "") {
     const Json* value = document_.given(parameters, key);
     if (!value) return {};
     if (const auto count = value->whole_number()) return count;
-    bad_request("bad_request", "The parameter ", key, " of ", what, name, " must be a whole number, 0 or more.");
+    bad_request("bad_request", "The parameter ", key, " of ", what, name,
+                " must be a whole number, 0 or more.");
   }
 
   py::dict read_inputs(Json* first) {
@@ -78,39 +86,48 @@ class OipRequest {
     given.check_complete();
     py::dict inputs;
     for (const Port& port : interface_.inputs) {
-      if (first && first->next && given[port]) inputs[port.key] = py::none();  // holds its place in the model's order
+      if (first && first->next && given[port])
+        inputs[port.key] = py::none();  // holds its place in the model's order
     }
     for (Json* tensor = first; tensor; tensor = tensor->next) {  // binary tensors lie in the request's order
       const Port& port = *interface_.inputs.find(port_name(*tensor));
       inputs[port.key] = read_input(port, *tensor);
     }
     if (!binary_.empty()) {
-      bad_request("bad_request", "The body has ", binary_.size(), " bytes that no input's binary_data_size accounts for.");
+      bad_request("bad_request", "The body has ", binary_.size(),
+                  " bytes that no input's binary_data_size accounts for.");
     }
     return inputs;
   }
 
   py::object read_input(const Port& port, const Json& tensor) {
     if (port.kind != Port::kTensor && port.kind != Port::kSequence) {
-      bad_request("unsupported_type", "The protocol cannot carry the map that input ", port.shown, " is; use /models/",
-                  interface_.name, "/infer.");
+      bad_request("unsupported_type", "The protocol cannot carry the map that input ", port.shown,
+                  " is; use /models/", interface_.name, "/infer.");
     }
     port.dtype();
     const Json* type = document_.given(&tensor, "datatype");
-    const std::string_view sent_type = !type ? "none" : type->kind == Json::kString ? document_.unquoted(type->text) : type->text;
+    const std::string_view sent_type = !type                         ? "none"
+                                       : type->kind == Json::kString ? document_.unquoted(type->text)
+                                                                     : type->text;
     if (sent_type != port.datatype) port.reject_datatype(excerpt(sent_type, 40));
     const Shape sent = read_shape(port, document_.member(tensor, "shape"));
-    const auto binary_size = count_of(parameters_of(tensor, "input ", port.shown), "binary_data_size", "input ", port.shown);
+    const auto binary_size =
+        count_of(parameters_of(tensor, "input ", port.shown), "binary_data_size", "input ", port.shown);
     const Json* data = document_.given(&tensor, "data");
-    if (!data && !binary_size && product(sent)) bad_request("invalid_tensor", port.title, " needs \"data\" or binary_data_size.");
+    if (!data && !binary_size && product(sent))
+      bad_request("invalid_tensor", port.title, " needs \"data\" or binary_data_size.");
     if (data && data->is_something() && binary_size.value_or(0)) {
       bad_request("invalid_tensor", port.title, " has both \"data\" and binary_data_size; send one.");
     }
-    const Shape shape = port.kind == Port::kSequence ? stacked_shape(port, sent) : port.fit(reshaped(port, sent));
-    py::object array = (binary_size ? take_binary(port, sent, *binary_size) : read_data(port, sent, data)).array(shape);
+    const Shape shape =
+        port.kind == Port::kSequence ? stacked_shape(port, sent) : port.fit(reshaped(port, sent));
+    py::object array =
+        (binary_size ? take_binary(port, sent, *binary_size) : read_data(port, sent, data)).array(shape);
     if (port.kind == Port::kTensor) return array;
     py::list members;
-    for (intptr_t index = 0; index < shape[0]; ++index) members.append(array[py::make_tuple(index, py::ellipsis())]), offer_gil(index);
+    for (intptr_t index = 0; index < shape[0]; ++index)
+      members.append(array[py::make_tuple(index, py::ellipsis())]), offer_gil(index);
     return members;
   }
 
@@ -134,7 +151,10 @@ class OipRequest {
   }
 
   Shape read_shape(const Port& port, Json* list) {
-    const auto reject = [&] { bad_request("invalid_shape", "The \"shape\" of input ", port.shown, " must be a list of whole numbers, 0 or more."); };
+    const auto reject = [&] {
+      bad_request("invalid_shape", "The \"shape\" of input ", port.shown,
+                  " must be a list of whole numbers, 0 or more.");
+    };
     if (!list || list->kind != Json::kList) reject();
     Shape shape;
     shape.reserve(4);
@@ -144,7 +164,8 @@ class OipRequest {
       if (!size) reject();
       shape.push_back(*size);
       if ((extent *= std::max<uint64_t>(*size, 1)) > kMaxExtent || shape.size() > kMaxRank) {
-        bad_request("invalid_shape", "The shape of input ", port.shown, " is too large for any request; give the shape of its data.");
+        bad_request("invalid_shape", "The shape of input ", port.shown,
+                    " is too large for any request; give the shape of its data.");
       }
     }
     check_empty_shape(port.title, shape);
@@ -156,8 +177,10 @@ class OipRequest {
     Tensor tensor = JsonTensorReader(port, allocate_).read(data ? *data : kNothing);
     const intptr_t size = product(sent), arrived = product(tensor.shape);
     if (arrived == size && (tensor.shape.size() <= 1 || !size || tensor.shape == sent)) return tensor;
-    bad_request("invalid_tensor", port.title, " of shape ", sent, " takes ", size, " values, but ",
-                arrived == size ? "they are nested as " + words_of(tensor.shape) : words_of(arrived) + " arrived", ".");
+    bad_request(
+        "invalid_tensor", port.title, " of shape ", sent, " takes ", size, " values, but ",
+        arrived == size ? "they are nested as " + words_of(tensor.shape) : words_of(arrived) + " arrived",
+        ".");
   }
 
   Tensor take_binary(const Port& port, const Shape& sent, uint64_t size) {
@@ -168,7 +191,8 @@ class OipRequest {
     return read_binary(port, sent, std::exchange(binary_, binary_.substr(size)).substr(0, size), owner_);
   }
 
-  // The names, and for each whether it is wanted as binary and how many classes; None if all are wanted as JSON.
+  // The names, and for each whether it is wanted as binary and how many classes; None if all are wanted as
+  // JSON.
   std::pair<py::tuple, py::object> read_outputs(const Json& request, const Json* parameters) {
     const auto is_true = [](const Json* value) { return value && value->kind == Json::kTrue; };
     const bool all_binary = is_true(document_.given(parameters, "binary_data_output"));
@@ -176,12 +200,14 @@ class OipRequest {
     const Json* first = list && list->is_something() ? named_objects(list, "outputs") : nullptr;
     if (!first && !all_binary) return {interface_.listed_outputs, py::none()};
     py::dict wanted;
-    for (const py::handle name : first ? py::tuple() : interface_.listed_outputs) wanted[name] = py::make_tuple(true, 0);
+    for (const py::handle name : first ? py::tuple() : interface_.listed_outputs)
+      wanted[name] = py::make_tuple(true, 0);
     for (const Json* tensor = first; tensor; tensor = tensor->next) {
       const Port& port = interface_.output(name_of(*tensor));
       const Json* own = parameters_of(*tensor, "output ", port.shown);
       const Json* binary = document_.given(own, "binary_data");
-      wanted[port.key] = py::make_tuple(binary ? is_true(binary) : all_binary, count_of(own, "classification", "output ", port.shown).value_or(0));
+      wanted[port.key] = py::make_tuple(binary ? is_true(binary) : all_binary,
+                                        count_of(own, "classification", "output ", port.shown).value_or(0));
     }
     return {py::tuple(wanted), wanted};
   }
@@ -190,8 +216,10 @@ class OipRequest {
     const Json* id = document_.given(&request, "id");
     if (!id || id->text == "\"\"") return py::none();
     if (id->kind == Json::kString) return bytes_of(document_.unquoted(id->text));
-    if (id->kind == Json::kTrue || id->kind == Json::kFalse) return bytes_of(id->kind == Json::kTrue ? "True" : "False");
-    if (id->text.find_first_not_of("-0123456789") != id->text.npos) bad_request("bad_request", "\"id\" must be a string.");
+    if (id->kind == Json::kTrue || id->kind == Json::kFalse)
+      return bytes_of(id->kind == Json::kTrue ? "True" : "False");
+    if (id->text.find_first_not_of("-0123456789") != id->text.npos)
+      bad_request("bad_request", "\"id\" must be a string.");
     return bytes_of(id->text);
   }
 };
@@ -200,33 +228,38 @@ class OipRequest {
 inline py::object decode_bare_tensor(const Interface& interface, std::string_view body, py::handle owner) {
   const Port* port = interface.only_input;
   if (!port || !port->declared) {
-    bad_request("bad_request", "A body without JSON needs a model with one input of known rank; send the JSON too.");
+    bad_request("bad_request",
+                "A body without JSON needs a model with one input of known rank; send the JSON too.");
   }
   const bool is_text = port->dtype().kind() == 'O';  // one string, without its length
   const intptr_t count = is_text ? 1 : body.size() / port->dtype().itemsize();
   Shape sizes = *port->declared;
   if (std::ranges::count(sizes, -1) > 1 && sizes[0] == -1) sizes[0] = 1;
   Shape shape = sizes;
-  if (const auto free = std::ranges::find(shape, -1); free != shape.end() && product(shape) < 0) *free = count / -product(shape);
+  if (const auto free = std::ranges::find(shape, -1); free != shape.end() && product(shape) < 0)
+    *free = count / -product(shape);
   if (product(shape) != count || std::ranges::any_of(shape, [](intptr_t size) { return size < 0; })) {
     bad_request("invalid_shape", "The shape of input ", port->shown, ", ", sizes, " of ", port->datatype,
                 ", does not follow from ", body.size(), " bytes; send the JSON too.");
   }
   const uint32_t length = body.size();
-  const std::string framed = is_text ? std::string(reinterpret_cast<const char*>(&length), sizeof length).append(body) : "";
+  const std::string framed =
+      is_text ? std::string(reinterpret_cast<const char*>(&length), sizeof length).append(body) : "";
   py::dict inputs, wanted;
   inputs[port->key] = read_binary(*port, shape, is_text ? framed : body, owner).array(shape);
   for (const py::handle name : interface.all_outputs) wanted[name] = py::make_tuple(true, 0);
   return py::make_tuple(inputs, interface.all_outputs, py::none(), py::make_tuple(py::none(), wanted));
 }
 
-inline py::object decode_oip(const Interface& interface, py::handle body, py::handle json_length, py::handle allocate) {
+inline py::object decode_oip(const Interface& interface, py::handle body, py::handle json_length,
+                             py::handle allocate) {
   const Buffer buffer(body);
   const std::string_view text = buffer.text();
   const size_t length = json_length.is_none() ? text.size() : integer_of(json_length);
   if (!json_length.is_none() && !length) return decode_bare_tensor(interface, text, body);
   if (length > text.size()) {
-    bad_request("bad_request", "Inference-Header-Content-Length is ", length, ", but the body has ", text.size(), " bytes.");
+    bad_request("bad_request", "Inference-Header-Content-Length is ", length, ", but the body has ",
+                text.size(), " bytes.");
   }
   return OipRequest(interface, text.substr(0, length), text.substr(length), body, allocate).decode();
 }

@@ -18,7 +18,8 @@ inline py::object read_map(Document& document, const Port& port, const Json& map
     is_flat = each->kind != Json::kList && each->kind != Json::kObject;
     values.push_back(each);
   }
-  if (!is_flat) bad_request("invalid_tensor", port.title, " holds maps, so write each as an object of single values.");
+  if (!is_flat)
+    bad_request("invalid_tensor", port.title, " holds maps, so write each as an object of single values.");
   const Tensor tensor = JsonTensorReader(port, Py_None).stack(values);
   const py::list items = tensor.array(tensor.shape).attr("tolist")();
   py::dict entries;
@@ -40,11 +41,13 @@ inline py::object read_value(Document& document, const Port& port, Json& value, 
     return is_map ? read_map(document, port, one) : fitted(port, JsonTensorReader(port, allocate).read(one));
   };
   if (port.kind == Port::kTensor || port.kind == Port::kMap) return read_one(value);
-  if (value.kind != Json::kList) bad_request("invalid_tensor", port.title, " is a sequence, so it must be a list.");
+  if (value.kind != Json::kList)
+    bad_request("invalid_tensor", port.title, " is a sequence, so it must be a list.");
   intptr_t count = 0;
   for (const Json* item = document.items(value); item; item = item->next) port.check_member_count(++count);
   py::list members;
-  for (const Json* item = value.first; item; item = item->next) members.append(read_one(*item)), offer_gil(--count);
+  for (const Json* item = value.first; item; item = item->next)
+    members.append(read_one(*item)), offer_gil(--count);
   return members;
 }
 
@@ -76,14 +79,16 @@ inline py::object decode_plain(const Interface& interface, py::handle body, py::
   const Json& request = document.object(interface.plain_example);
   const Json* object = document.member(request, "inputs");
   if (!object || object->kind != Json::kObject) {
-    bad_request("invalid_inputs", "\"inputs\" must be an object of values by name, as in ", interface.plain_example, ".");
+    bad_request("invalid_inputs", "\"inputs\" must be an object of values by name, as in ",
+                interface.plain_example, ".");
   }
   GivenInputs<Json> given = inputs_by_name(interface, document, *object);
   py::dict inputs;
   for (const Port& port : interface.inputs) {
     if (given[port]) inputs[port.key] = read_value(document, port, *given[port], allocate);
   }
-  return py::make_tuple(inputs, read_output_names(interface, document, document.given(&request, "outputs")), py::none(), py::none());
+  return py::make_tuple(inputs, read_output_names(interface, document, document.given(&request, "outputs")),
+                        py::none(), py::none());
 }
 
 // An object with a member for each name. `write` writes the value of the name at an index.
@@ -102,7 +107,8 @@ inline void write_outputs(Reply& reply, py::handle outputs, std::span<PyObject*>
   write_named(reply, names, [&](size_t index) { write_value(reply, outputs[py::handle(names[index])]); });
 }
 
-inline py::object encode_plain(const Interface& interface, py::handle outputs, py::handle names, py::handle, py::handle, py::handle extra) {
+inline py::object encode_plain(const Interface& interface, py::handle outputs, py::handle names, py::handle,
+                               py::handle, py::handle extra) {
   Reply reply;
   reply << "{\"model\":" << interface.json_name << ",\"version\":" << interface.version << ",\"outputs\":";
   write_outputs(reply, outputs, items_of(names));

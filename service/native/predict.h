@@ -6,7 +6,8 @@
 namespace opserve {
 
 // Each instance is an object with one row of every input.
-inline py::dict read_columns(const Interface& interface, Document& document, const Json& instances, py::handle allocate) {
+inline py::dict read_columns(const Interface& interface, Document& document, const Json& instances,
+                             py::handle allocate) {
   std::vector<std::vector<const Json*>> columns(interface.inputs.size());
   size_t count = 0;
   for (const Json* instance = instances.first; instance; instance = instance->next, offer_gil(count++)) {
@@ -19,16 +20,19 @@ inline py::dict read_columns(const Interface& interface, Document& document, con
   for (size_t index = 0; index < columns.size(); ++index) {
     const Port& port = interface.inputs[index];
     if (columns[index].empty()) continue;
-    if (columns[index].size() != count) bad_request("invalid_inputs", port.title, " must be given in all instances or in none.");
+    if (columns[index].size() != count)
+      bad_request("invalid_inputs", port.title, " must be given in all instances or in none.");
     if (port.kind != Port::kTensor) {
-      bad_request("unsupported_type", port.title, " is not a tensor with rows; use /models/", interface.name, "/infer.");
+      bad_request("unsupported_type", port.title, " is not a tensor with rows; use /models/", interface.name,
+                  "/infer.");
     }
     inputs[port.key] = fitted(port, JsonTensorReader(port, allocate).stack(columns[index]));
   }
   return inputs;
 }
 
-inline py::object decode_predict(const Interface& interface, py::handle body, py::handle, py::handle allocate) {
+inline py::object decode_predict(const Interface& interface, py::handle body, py::handle,
+                                 py::handle allocate) {
   constexpr std::string_view kExample = "{\"instances\": [...]}";
   const Buffer buffer(body);
   Document document(buffer.text());
@@ -37,7 +41,8 @@ inline py::object decode_predict(const Interface& interface, py::handle body, py
     bad_request("invalid_inputs", "The body must list its rows, as in ", kExample, ".");
   }
   bool has_objects = instances->first;
-  for (const Json* each = instances->first; each; each = each->next) has_objects &= each->kind == Json::kObject;
+  for (const Json* each = instances->first; each; each = each->next)
+    has_objects &= each->kind == Json::kObject;
   py::dict inputs;
   if (has_objects) {
     inputs = read_columns(interface, document, *instances, allocate);
@@ -61,21 +66,25 @@ inline void write_predictions(Reply& reply, py::handle outputs, std::span<PyObje
   for (const py::handle name : names) values.push_back(outputs[name]);
   if (values.size() == 1) return write_value(reply, values[0]);
   const intptr_t count = values.empty() ? -1 : row_count(values[0]);
-  if (count < 0 || !std::ranges::all_of(values, [&](py::handle value) { return row_count(value) == count; })) {
+  if (count < 0 ||
+      !std::ranges::all_of(values, [&](py::handle value) { return row_count(value) == count; })) {
     return write_outputs(reply, outputs, names);
   }
   std::vector<std::optional<JsonTensor>> tensors;
-  for (const py::handle value : values) tensors.push_back(is_array(value) ? std::optional(JsonTensor(value)) : std::nullopt);
+  for (const py::handle value : values)
+    tensors.push_back(is_array(value) ? std::optional(JsonTensor(value)) : std::nullopt);
   reply << '[';
   for (intptr_t row = 0; row < count; offer_gil(row++)) {
     write_named(reply << (row ? "," : ""), names, [&](size_t index) {
-      tensors[index] ? tensors[index]->write_row(reply, row) : write_value(reply, items_of(values[index])[row]);
+      tensors[index] ? tensors[index]->write_row(reply, row)
+                     : write_value(reply, items_of(values[index])[row]);
     });
   }
   reply << ']';
 }
 
-inline py::object encode_predict(const Interface&, py::handle outputs, py::handle names, py::handle, py::handle, py::handle extra) {
+inline py::object encode_predict(const Interface&, py::handle outputs, py::handle names, py::handle,
+                                 py::handle, py::handle extra) {
   Reply reply;
   write_predictions(reply << "{\"predictions\":", outputs, items_of(names));
   reply << text_of(extra) << '}';

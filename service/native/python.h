@@ -29,7 +29,9 @@ inline std::string_view text_of(py::handle text) {
   return {data, size_t(size)};
 }
 
-inline py::object bytes_of(std::string_view text) { return owned(PyBytes_FromStringAndSize(text.data(), text.size())); }
+inline py::object bytes_of(std::string_view text) {
+  return owned(PyBytes_FromStringAndSize(text.data(), text.size()));
+}
 
 inline intptr_t integer_of(py::handle number) {
   const intptr_t value = PyLong_AsSsize_t(number.ptr());
@@ -39,7 +41,8 @@ inline intptr_t integer_of(py::handle number) {
 
 // The items of a list or a tuple that nobody changes meanwhile.
 inline std::span<PyObject*> items_of(py::handle items) {
-  if (!PyList_Check(items.ptr()) && !PyTuple_Check(items.ptr())) throw py::type_error("expected a list or a tuple");
+  if (!PyList_Check(items.ptr()) && !PyTuple_Check(items.ptr()))
+    throw py::type_error("expected a list or a tuple");
   return {PySequence_Fast_ITEMS(items.ptr()), size_t(PySequence_Fast_GET_SIZE(items.ptr()))};
 }
 
@@ -84,12 +87,13 @@ inline intptr_t product(std::span<const intptr_t> sizes) {
 }
 
 // A C-ordered array over `data`, which `owner` keeps alive. With no data, the array has its own.
-inline py::object make_array(py::handle dtype, const Shape& shape, const void* data = nullptr, py::handle owner = {},
-                             bool writeable = true) {
+inline py::object make_array(py::handle dtype, const Shape& shape, const void* data = nullptr,
+                             py::handle owner = {}, bool writeable = true) {
   const Numpy& numpy = Numpy::get();
   const int flags = data && writeable ? Numpy::NPY_ARRAY_WRITEABLE_ : 0;
-  py::object array = owned(numpy.PyArray_NewFromDescr_(numpy.PyArray_Type_, dtype.inc_ref().ptr(), int(shape.size()),
-                                                       shape.data(), nullptr, const_cast<void*>(data), flags, nullptr));
+  py::object array =
+      owned(numpy.PyArray_NewFromDescr_(numpy.PyArray_Type_, dtype.inc_ref().ptr(), int(shape.size()),
+                                        shape.data(), nullptr, const_cast<void*>(data), flags, nullptr));
   if (data && numpy.PyArray_SetBaseObject_(array.ptr(), owner.inc_ref().ptr())) throw py::error_already_set();
   return array;
 }
@@ -99,7 +103,9 @@ inline py::array array_of(py::handle object) {
   return py::reinterpret_borrow<py::array>(object);
 }
 
-inline std::span<const intptr_t> shape_of(const py::array& array) { return {array.shape(), size_t(array.ndim())}; }
+inline std::span<const intptr_t> shape_of(const py::array& array) {
+  return {array.shape(), size_t(array.ndim())};
+}
 
 // The array itself, or a copy if it is strided or unaligned.
 inline py::array dense(py::handle object) {

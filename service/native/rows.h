@@ -7,8 +7,10 @@
 
 namespace opserve {
 
-inline constexpr size_t kObjectOverhead = 56;     // what Python spends on a string or a number, besides its content
-inline constexpr size_t kMaxSharedBytes = 1 << 20;  // larger unbatched inputs cost more to compare than merging saves
+inline constexpr size_t kObjectOverhead =
+    56;  // what Python spends on a string or a number, besides its content
+inline constexpr size_t kMaxSharedBytes =
+    1 << 20;  // larger unbatched inputs cost more to compare than merging saves
 
 inline size_t size_of(py::handle value) {
   size_t total = 0;
@@ -40,7 +42,9 @@ inline bool is_in(py::handle names, py::handle name) {
 inline py::object row_key(py::handle inputs, py::handle batched, py::handle padded, py::handle length_class) {
   std::string key;
   key.reserve(96);
-  const auto add_number = [&](intptr_t number) { key.append(reinterpret_cast<const char*>(&number), sizeof number); };
+  const auto add_number = [&](intptr_t number) {
+    key.append(reinterpret_cast<const char*>(&number), sizeof number);
+  };
   const auto add_text = [&](std::string_view text) { add_number(text.size()), key.append(text); };
   const auto alone = []() -> py::object { return py::make_tuple(py::none(), 0); };
   const intptr_t length = integer_of(length_class);
@@ -75,7 +79,8 @@ inline py::object copy_rows(py::handle arrays, py::handle memory, py::handle off
   const Buffer buffer(memory, PyBUF_WRITABLE);
   std::string_view room = buffer.text().substr(integer_of(offset));
   for (const py::handle each : items_of(arrays)) {
-    const py::array array = array_of(each).flags() & Numpy::NPY_ARRAY_C_CONTIGUOUS_ ? array_of(each) : dense(each);
+    const py::array array =
+        array_of(each).flags() & Numpy::NPY_ARRAY_C_CONTIGUOUS_ ? array_of(each) : dense(each);
     const size_t size = array.nbytes();
     if (size > room.size() || holds_objects(array)) throw py::value_error("the rows do not fit");
     std::memcpy(const_cast<char*>(room.data()), array.data(), size);

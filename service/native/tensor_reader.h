@@ -6,7 +6,8 @@
 
 namespace opserve {
 
-inline constexpr size_t kMaxStrings = 2'000'000;  // a Python string takes tens of times the memory of its text
+inline constexpr size_t kMaxStrings =
+    2'000'000;  // a Python string takes tens of times the memory of its text
 inline constexpr size_t kLargeTensorBytes = 256 << 10;
 
 // Elements in row-major order, with the shape that they arrived in.
@@ -18,7 +19,9 @@ struct Tensor {
 
   py::object array(const Shape& as) const { return make_array(dtype, as, data, owner, writeable); }
 
-  static Tensor of(py::array array, Shape shape) { return {array.dtype(), array, array.data(), std::move(shape)}; }
+  static Tensor of(py::array array, Shape shape) {
+    return {array.dtype(), array, array.data(), std::move(shape)};
+  }
 };
 
 inline void check_string_count(const Port& port, size_t count) {
@@ -75,7 +78,8 @@ class JsonTensorReader {
     Shape shape;
     without_gil_if_long(text_bytes_, [&] {
       for (const Json* const& value : values_) {
-        if (value->kind == Json::kObject) throw std::invalid_argument("must be a value or nested lists, but an object arrived");
+        if (value->kind == Json::kObject)
+          throw std::invalid_argument("must be a value or nested lists, but an object arrived");
         ElementReader<T> reader(*value, out);
         out = reader.read();
         if (&value == values_.data()) {
@@ -97,7 +101,8 @@ class JsonTensorReader {
     const std::string_view room = Buffer(owner, PyBUF_WRITABLE).text();
     if (room.size() < size) throw py::value_error("the buffer is too short");
     T* data = reinterpret_cast<T*>(const_cast<char*>(room.data()));
-    return {is_half(dtype) ? py::dtype::of<double>() : dtype, std::move(owner), data, read_elements(data, stacked)};
+    return {is_half(dtype) ? py::dtype::of<double>() : dtype, std::move(owner), data,
+            read_elements(data, stacked)};
   }
 
   static Tensor narrow(const Tensor& wide, const py::dtype& dtype) {
@@ -108,7 +113,8 @@ class JsonTensorReader {
       for (const double value : values) {
         if (std::abs(value) < limit || !std::isfinite(value)) continue;
         char text[32];
-        const std::string shown(text, std::to_chars(text, text + sizeof text, value, std::chars_format::general, 6).ptr);
+        const std::string shown(
+            text, std::to_chars(text, text + sizeof text, value, std::chars_format::general, 6).ptr);
         throw std::invalid_argument("holds " + shown + ", which is out of range");
       }
     });
@@ -157,11 +163,12 @@ inline Tensor read_binary(const Port& port, const Shape& shape, std::string_view
   const py::dtype dtype = port.dtype();
   if (dtype.kind() == 'O') return read_binary_strings(port, shape, data);
   if (const size_t needed = product(shape) * dtype.itemsize(); data.size() != needed) {
-    bad_request("invalid_tensor", port.title, " of shape ", shape, " and type ", port.datatype, " takes ", needed,
-                " bytes, but ", data.size(), " arrived.");
+    bad_request("invalid_tensor", port.title, " of shape ", shape, " and type ", port.datatype, " takes ",
+                needed, " bytes, but ", data.size(), " arrived.");
   }
   if (dtype.kind() != 'b') return {dtype, borrowed(owner), data.data(), shape, !PyBytes_Check(owner.ptr())};
-  const py::object bytes = make_array(py::dtype::of<uint8_t>(), {intptr_t(data.size())}, data.data(), owner, false);
+  const py::object bytes =
+      make_array(py::dtype::of<uint8_t>(), {intptr_t(data.size())}, data.data(), owner, false);
   return Tensor::of(array_of(bytes.attr("astype")(dtype)), shape);  // any byte but 0 is true
 }
 

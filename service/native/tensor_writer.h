@@ -9,7 +9,8 @@
 
 namespace opserve {
 
-// A reply as a list of pieces, so that a long one is never copied or allocated whole. It may be written without the GIL.
+// A reply as a list of pieces, so that a long one is never copied or allocated whole. It may be written
+// without the GIL.
 class Reply {
  public:
   static constexpr size_t kPieceBytes = 256 << 10;
@@ -124,13 +125,16 @@ class JsonTensor {
     if (holds_objects(array_)) {
       PyObject* const* next = objects_of(array_).data() + first;
       size_t turn = 0;
-      return write_nested(reply, next, shape, [&](PyObject* text) { write_string(reply, text_of(text)), offer_gil(turn++); });
+      return write_nested(reply, next, shape,
+                          [&](PyObject* text) { write_string(reply, text_of(text)), offer_gil(turn++); });
     }
     with_number_type(array_.dtype(), [&]<typename T>(T) {
       // A bool is read as its byte, which a model may have left at any value.
       using Stored = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
       const Stored* next = static_cast<const Stored*>(array_.data()) + first;
-      without_gil_if_long(product(shape) * 8, [&] { write_nested(reply, next, shape, [&](Stored value) { reply.number(T(value)); }); });
+      without_gil_if_long(product(shape) * 8, [&] {
+        write_nested(reply, next, shape, [&](Stored value) { reply.number(T(value)); });
+      });
     });
   }
 };
@@ -163,7 +167,8 @@ inline void write_value(Reply& reply, py::handle value) {
 inline size_t binary_size(const py::array& dense_array) {
   if (!holds_objects(dense_array)) return dense_array.nbytes();
   size_t size = 0, turn = 0;
-  for (PyObject* text : objects_of(dense_array)) size += sizeof(uint32_t) + text_of(text).size(), offer_gil(turn++);
+  for (PyObject* text : objects_of(dense_array))
+    size += sizeof(uint32_t) + text_of(text).size(), offer_gil(turn++);
   return size;
 }
 
