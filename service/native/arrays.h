@@ -32,8 +32,9 @@ inline py::object check_arrays(const Interface& interface, py::handle values, py
       inputs[port.key] = port.kind == Port::kTensor ? check_array(port, value) : borrowed(value);
       continue;
     }
-    if (!PyList_Check(value.ptr()))
+    if (!PyList_Check(value.ptr())) {
       bad_request("invalid_tensor", port.title, " is a sequence, so it must be a list.");
+    }
     port.check_member_count(py::len(value));
     py::list members;
     for (const py::handle member : value) members.append(check_array(port, member));

@@ -10,8 +10,9 @@ namespace opserve {
 template <typename T>
 std::span<T> table_of(py::handle object) {
   py::array array = array_of(object);
-  if (array.itemsize() != sizeof(T) || !(array.flags() & Numpy::NPY_ARRAY_C_CONTIGUOUS_))
+  if (array.itemsize() != sizeof(T) || !(array.flags() & Numpy::NPY_ARRAY_C_CONTIGUOUS_)) {
     throw py::type_error("not a table");
+  }
   return {static_cast<T*>(array.mutable_data()), size_t(array.size())};
 }
 

@@ -115,13 +115,8 @@ class ElementReader {
 
   // Leaves `at_` on the number, for the message of whoever rejects it.
   double parse_double(const char*& stop) const {
-    double value = 0;
-    const auto result = std::from_chars(at_, end_, value);
-    stop = result.ptr;
-    if (result.ec != std::errc{}) {  // too large or too small, and it does not say which
-      value = std::strtod(std::string(at_, stop).c_str(), nullptr);
-      if (std::isinf(value)) reject("is out of range");
-    }
+    const double value = nearest_double(at_, end_, stop);
+    if (std::isinf(value)) reject("is out of range");
     return value;
   }
 

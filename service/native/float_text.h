@@ -8,6 +8,7 @@
 #include <bit>
 #include <charconv>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <string_view>
@@ -17,8 +18,9 @@ namespace opserve {
 inline constexpr int kLargestPower = 48;
 inline const auto kPowersOfTen = [] {
   std::array<double, 2 * kLargestPower + 1> powers{};
-  for (int power = -kLargestPower; power <= kLargestPower; ++power)
+  for (int power = -kLargestPower; power <= kLargestPower; ++power) {
     powers[power + kLargestPower] = std::pow(10.0, power);
+  }
   return powers;
 }();
 
@@ -85,8 +87,9 @@ inline Decimal shortest(double positive) { return shortest_by_library(positive);
 
 inline Decimal shortest(float positive) {
   const uint32_t bits = std::bit_cast<uint32_t>(positive);
-  if (!(bits >> 23) || !(bits << 9))
+  if (!(bits >> 23) || !(bits << 9)) {
     return shortest_by_library(positive);  // its neighbours are not evenly spaced
+  }
   // Scaled so that the neighbours are 1 to 10 away. At most one multiple of ten then reads back as this
   // float.
   const int spacing = int(bits >> 23) - 150, exponent = (spacing * 78913) >> 18;  // times log10(2)

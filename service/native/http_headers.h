@@ -10,8 +10,9 @@
 namespace opserve {
 
 inline py::object add_field(py::handle fields, py::handle name, py::handle value) {
-  if (PyList_Append(fields.ptr(), name.ptr()) || PyList_Append(fields.ptr(), value.ptr()))
+  if (PyList_Append(fields.ptr(), name.ptr()) || PyList_Append(fields.ptr(), value.ptr())) {
     throw py::error_already_set();
+  }
   return py::none();
 }
 

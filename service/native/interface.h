@@ -10,27 +10,25 @@ namespace opserve {
 inline constexpr intptr_t kMaxEmptyLists = 100'000;
 inline constexpr intptr_t kMaxMembers = 100'000;
 
+inline bool is_half(const py::dtype& dtype) {
+  return dtype.itemsize() == 2 && (dtype.kind() == 'f' || dtype.kind() == 'V');
+}
+
 // Calls `work` with a value of the C++ type for a NumPy number. FP16 and BF16 count as doubles.
 template <typename Work>
 void with_number_type(const py::dtype& dtype, Work work) {
   const char kind = dtype.kind();
   const auto size = dtype.itemsize();
+  if (kind == 'f' && size == 4) return work(float{});
+  if ((kind == 'f' && size == 8) || is_half(dtype)) return work(double{});
   if (kind == 'b') return work(bool{});
-  if (kind == 'i')
-    return size == 8   ? work(int64_t{})
-           : size == 4 ? work(int32_t{})
-           : size == 2 ? work(int16_t{})
-                       : work(int8_t{});
-  if (kind == 'u')
-    return size == 8   ? work(uint64_t{})
-           : size == 4 ? work(uint32_t{})
-           : size == 2 ? work(uint16_t{})
-                       : work(uint8_t{});
-  return size == 4 ? work(float{}) : work(double{});
-}
-
-inline bool is_half(const py::dtype& dtype) {
-  return dtype.itemsize() == 2 && (dtype.kind() == 'f' || dtype.kind() == 'V');
+  if (kind != 'i' && kind != 'u') {
+    throw py::type_error("JSON cannot carry the type " + std::string(py::str(dtype)));
+  }
+  if (size == 1) return kind == 'i' ? work(int8_t{}) : work(uint8_t{});
+  if (size == 2) return kind == 'i' ? work(int16_t{}) : work(uint16_t{});
+  if (size == 4) return kind == 'i' ? work(int32_t{}) : work(uint32_t{});
+  return kind == 'i' ? work(int64_t{}) : work(uint64_t{});
 }
 
 inline std::string quoted(std::string_view name) {
@@ -64,18 +62,15 @@ struct Port {
   // From an opserve.signature.Port.
   explicit Port(py::handle port)
       : key(port.attr("name")), name(text_of(key)), datatype(py::str(port.attr("datatype"))) {
-    const std::string kind_name = py::str(port.attr("kind"));
-    kind = kind_name == "tensor"     ? kTensor
-           : kind_name == "sequence" ? kSequence
-           : kind_name == "map"      ? kMap
-                                     : kSequenceOfMaps;
+    kind = kind_named(text_of(port.attr("kind")));
     json_name = text_of(call_orjson("dumps", key));
     shown = text_of(py::repr(key));
     title = "Input " + shown;
     optional = port.attr("optional").cast<bool>();
     has_text_keys = py::object(port.attr("key_datatype")).equal(py::str("BYTES"));
-    if (const py::dict known = datatypes("DATATYPES"); known.contains(datatype))
+    if (const py::dict known = datatypes("DATATYPES"); known.contains(datatype)) {
       dtype_ = known[datatype.c_str()].attr("numpy");
+    }
     if (port.attr("shape").is_none()) return;
     declared.emplace();
     for (const py::handle size : port.attr("shape")) {
@@ -99,8 +94,9 @@ struct Port {
   }
 
   void check_member_count(intptr_t count) const {
-    if (count > kMaxMembers)
+    if (count > kMaxMembers) {
       too_large(title, " is a sequence of more than 100,000 members; split the request.");
+    }
   }
 
   // The shape in which the model takes a tensor that arrived in `shape`.
@@ -108,13 +104,17 @@ struct Port {
   Shape fit(Shape shape) const {
     if (!declared || fits(shape)) return shape;
     Shape other = shape;
-    if (other.push_back(1); shape.size() <= 1 && fits(other)) return other;
+    other.push_back(1);
+    if (shape.size() <= 1 && fits(other)) return other;
     if (!shape.empty() && shape.size() <= 2 && shape.back() == 1) {
-      if (other.resize(shape.size() - 1); fits(other)) return other;
+      other.resize(shape.size() - 1);
+      if (fits(other)) return other;
     }
     if (!product(shape)) {  // an empty JSON list cannot show the dimensions inside it
-      for (other = shape; other.size() < declared->size();)
-        other.push_back(std::max<intptr_t>((*declared)[other.size()], 0));
+      other = shape;
+      for (size_t axis = shape.size(); axis < declared->size(); ++axis) {
+        other.push_back(std::max<intptr_t>((*declared)[axis], 0));
+      }
       if (fits(other)) return other;
     }
     other = shape;
@@ -126,6 +126,12 @@ struct Port {
  private:
   py::object dtype_;
 
+  static Kind kind_named(std::string_view name) {
+    if (name == "tensor") return kTensor;
+    if (name == "sequence") return kSequence;
+    return name == "map" ? kMap : kSequenceOfMaps;
+  }
+
   bool fits(const Shape& shape) const {
     return std::ranges::equal(*declared, shape,
                               [](intptr_t want, intptr_t size) { return want == size || want < 0; });
@@ -135,7 +141,10 @@ struct Port {
 class Ports : public std::vector<Port> {
  public:
   Ports(py::handle ports, py::handle reshapes) {
-    for (const py::handle port : ports) emplace_back(port).reshape = reshapes.attr("get")(port.attr("name"));
+    for (const py::handle port : ports) {
+      emplace_back(port);
+      back().reshape = reshapes.attr("get")(back().key);
+    }
     for (const Port& port : *this) by_name_[port.name] = &port;
   }
   Ports(const Ports&) = delete;
@@ -150,8 +159,9 @@ class Ports : public std::vector<Port> {
   std::string listed(Describe describe) const {
     std::string text;
     for (const Port& port : *this) {
-      if (const std::string entry = describe(port); !entry.empty())
+      if (const std::string entry = describe(port); !entry.empty()) {
         text.append(text.empty() ? "" : ", ").append(entry);
+      }
     }
     return text;
   }
@@ -181,10 +191,12 @@ struct Interface {
     all_outputs = py::tuple(names);
     if (listed_outputs.empty()) listed_outputs = all_outputs;
     const auto required = std::ranges::count(inputs, false, &Port::optional);
-    if (required == 1 || inputs.size() == 1)
+    // The one required input, or else the only input: false sorts before true.
+    if (required == 1 || inputs.size() == 1) {
       only_input = &*std::ranges::min_element(inputs, {}, &Port::optional);
-    plain_example = "{\"inputs\": {" +
-                    inputs.listed([](auto& p) { return p.optional ? "" : p.json_name + ": [...]"; }) + "}}";
+    }
+    const auto example_of = [](const Port& port) { return port.optional ? "" : port.json_name + ": [...]"; };
+    plain_example = "{\"inputs\": {" + inputs.listed(example_of) + "}}";
   }
 
   const Port& output(std::string_view wanted) const {
@@ -214,19 +226,30 @@ class GivenInputs {
 
   Value*& operator[](const Port& port) { return values_[&port - interface_.inputs.data()]; }
 
-  const Port& add(std::string_view name, Value* value) {
+  // With `may_repeat`, a later value replaces an earlier one.
+  const Port& add(std::string_view name, Value* value, bool may_repeat = false) {
     const Port* port = interface_.inputs.find(name);
-    if (!port || (*this)[*port])
+    if (!port || ((*this)[*port] && !may_repeat)) {
       interface_.reject_inputs("Input " + quoted(name) + (port ? " is repeated" : " is unknown"));
+    }
     (*this)[*port] = value;
     return *port;
+  }
+
+  // A dict that keeps the model's order when it is filled in the request's.
+  py::dict places() {
+    py::dict inputs;
+    for (const Port& port : interface_.inputs) {
+      if (values_.size() > 1 && (*this)[port]) inputs[port.key] = py::none();
+    }
+    return inputs;
   }
 
   void check_complete() {
     const auto is_missing = [&](const Port& port) { return !port.optional && !(*this)[port]; };
     if (std::ranges::none_of(interface_.inputs, is_missing)) return;
-    interface_.reject_inputs("No value came for " +
-                             interface_.inputs.listed([&](auto& p) { return is_missing(p) ? p.shown : ""; }));
+    const auto name_if_missing = [&](const Port& port) { return is_missing(port) ? port.shown : ""; };
+    interface_.reject_inputs("No value came for " + interface_.inputs.listed(name_if_missing));
   }
 
  private:

@@ -1,39 +1,22 @@
 // A JSON body as a tree in which a list of numbers or strings is one leaf, so that no node is made for an
-// element. A leaf is checked only when it is read, since only then is its type known.
+// element. A leaf is checked only when it is read, since only then is its type known. All the rest is checked
+// at once.
 #pragma once
 
 #include <algorithm>
 #include <charconv>
 #include <cstring>
 #include <memory_resource>
+#include <utility>
 
+#include "json_scalars.h"
 #include "python.h"
 
 namespace opserve {
 
 inline constexpr int kMaxDepth = 64;
+inline constexpr size_t kLeafBytes = 12;  // what a leaf of any length counts as, against the next limit
 inline constexpr size_t kMaxOutlineBytes = 8 << 20;  // outside the leaves: nodes take many times their text
-
-inline bool is_space(char c) { return c == ' ' || c == '\n' || c == '\r' || c == '\t'; }
-inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
-// Just past the string that opens at `at`, or null if the text ends first.
-inline const char* string_end(const char* at, const char* end) {
-  for (const char* quote = at;
-       (quote = static_cast<const char*>(std::memchr(quote + 1, '"', end - quote - 1)));) {
-    const char* slashes = quote;
-    while (slashes[-1] == '\\' && slashes - 1 > at) --slashes;
-    if ((quote - slashes) % 2 == 0) return quote + 1;
-  }
-  return nullptr;
-}
-
-// Whether these characters are the same inside a JSON string and outside it.
-inline bool needs_no_escape(std::string_view text) {
-  unsigned char special = 0;
-  for (const unsigned char c : text) special |= (c < ' ') | (c == '\\') | (c == '"');
-  return !special;
-}
 
 // The text of a JSON string, given with its quotes. Null if its escapes or its UTF-8 are broken.
 inline py::object decode_string(std::string_view quoted) {
@@ -52,22 +35,26 @@ struct Json {
   bool is_leaf = false;   // a list whose items have no nodes yet
   std::string_view key;   // in its object, with the quotes
   std::string_view text;  // as it was sent
-  size_t commas = 0;      // in a leaf, outside its strings
+  size_t commas = 0;      // in a list, outside its strings and objects
   Json* first = nullptr;
   Json* next = nullptr;
 
-  std::optional<uint64_t> whole_number() const {
-    uint64_t value = 0;
+  template <typename Integer = uint64_t>
+  std::optional<Integer> whole_number() const {
+    Integer value = 0;
     const char* end = text.data() + text.size();
     const auto result = std::from_chars(text.data(), end, value);
-    return kind == kNumber && result.ec == std::errc{} && result.ptr == end ? std::optional(value)
-                                                                            : std::nullopt;
+    if (kind != kNumber || result.ec != std::errc{} || result.ptr != end) return {};
+    return value;
   }
 
   // Not null, false, zero or empty.
   bool is_something() const {
     if (kind == kList || kind == kObject) return is_leaf || first;
-    if (kind == kNumber) return text.find_first_not_of("-0.") != text.npos;
+    if (kind == kNumber) {
+      const char* stop = nullptr;
+      return nearest_double(text.data(), text.data() + text.size(), stop) != 0;
+    }
     return kind == kTrue || (kind == kString && text.size() > 2);
   }
 };
@@ -79,9 +66,9 @@ class Document {
   explicit Document(std::string_view text) {
     if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
     without_gil_if_long(text.size(), [&] {
-      at_ = text.data(), end_ = at_ + text.size();
+      start_on(text);
       if (peek(); at_ == end_) return;
-      root = parse_value(0);
+      root = parse_value({}, 0);
       if (peek(); at_ != end_) reject("there is more after its end");
     });
   }
@@ -96,7 +83,7 @@ class Document {
   // The first item of a list; `next` leads to the others.
   Json* items(Json& list) {
     if (std::exchange(list.is_leaf, false)) {
-      at_ = list.text.data(), end_ = at_ + list.text.size();
+      start_on(list.text);
       without_gil_if_long(list.text.size(), [&] { parse_members(list, ']', 0); });
     }
     return list.first;
@@ -105,12 +92,11 @@ class Document {
   // What a key or a string says, given with its quotes.
   std::string_view unquoted(std::string_view quoted) {
     const std::string_view inner = quoted.substr(1, quoted.size() - 2);
-    if (std::ranges::none_of(inner, [](signed char c) { return c < ' ' || c == '\\'; })) return inner;
-    const py::object decoded = decode_string(quoted);
-    if (!decoded) reject_near("a string has a bad escape or another encoding", quoted);
+    if (std::ranges::count(inner, '\\') == 0) return inner;
+    const py::object decoded = call_orjson("loads", bytes_of(quoted));
     const std::string_view text = text_of(decoded);
-    return {static_cast<char*>(std::memcpy(pool_.allocate(text.size() + 1, 1), text.data(), text.size())),
-            text.size()};
+    char* kept = static_cast<char*>(pool_.allocate(text.size() + 1, 1));
+    return {kept, std::ranges::copy(text, kept).out};
   }
 
   // The last member of that name, as in other readers. Null if it is absent.
@@ -133,6 +119,8 @@ class Document {
  private:
   const char* at_ = nullptr;
   const char* end_ = nullptr;
+  const char* next_object_ =
+      nullptr;  // a list that opens before this holds an object, or lies in one that does
   size_t outline_bytes_ = 0;
   std::byte room_[2048];
   std::pmr::monotonic_buffer_resource pool_{room_, sizeof room_};
@@ -144,6 +132,12 @@ class Document {
 
   [[noreturn]] void reject(const char* why) const {
     reject_near(at_ < end_ ? why : "it ends too soon", {at_, end_});
+  }
+
+  void start_on(std::string_view text) {
+    at_ = next_object_ = text.data();
+    end_ = at_ + text.size();
+    outline_bytes_ = 0;
   }
 
   char peek() {
@@ -158,8 +152,9 @@ class Document {
   }
 
   static void check_depth(int depth) {
-    if (depth > kMaxDepth)
+    if (depth > kMaxDepth) {
       bad_request("invalid_json", "The body is not usable JSON: it is nested more than 64 levels deep.");
+    }
   }
 
   void count_outline(size_t bytes) {
@@ -169,90 +164,126 @@ class Document {
     }
   }
 
-  std::string_view parse_string() {
+  std::string_view skip_string() {
     const char* start = at_;
     if (!(at_ = string_end(at_, end_))) reject_near("it ends inside a string", {start, end_});
     return {start, at_};
   }
 
-  Json* parse_value(int depth) {
-    Json& value = *new (pool_.allocate(sizeof(Json), alignof(Json))) Json;
-    const char opening = peek();
-    const char* start = at_;
-    if (opening == '{') {
-      value.kind = Json::kObject;
-      parse_members(value, '}', depth + 1);
-    } else if (opening == '[') {
-      value.kind = Json::kList;
-      ++at_;
-      value.is_leaf = peek() != '{' && peek() != ']';
-      at_ = start;
-      value.is_leaf ? skip_leaf(value) : parse_members(value, ']', depth + 1);
-    } else {
-      value.kind = parse_scalar(opening);
-      count_outline(at_ - start);
+  // With its quotes. The bare words that Python writes for NaN and the infinities count as strings. Empty if
+  // something else comes next.
+  std::string_view parse_string() {
+    if (peek() == '"') {
+      const std::string_view quoted = skip_string();
+      if (is_valid_string(quoted.substr(1, quoted.size() - 2))) return quoted;
+      reject_near("a string has a bad escape or another encoding", quoted);
     }
-    count_outline(3);
+    if (skip("NaN")) return "\"NaN\"";
+    if (skip("Infinity")) return "\"Infinity\"";
+    if (skip("-Infinity")) return "\"-Infinity\"";
+    return {};
+  }
+
+  Json* parse_value(std::string_view key, int depth) {
+    Json& value = *new (pool_.allocate(sizeof(Json), alignof(Json))) Json;
+    value.key = key;
+    const char opening = peek();
+    if (opening != '{' && opening != '[') {
+      parse_scalar(value);
+      count_outline(value.text.size());
+      return &value;
+    }
+    const char* start = at_;
+    value.kind = opening == '{' ? Json::kObject : Json::kList;
+    value.is_leaf = opening == '[' && skip_if_leaf(value);
+    if (value.is_leaf) {
+      count_outline(kLeafBytes);
+    } else {
+      at_ = start;
+      parse_members(value, opening == '{' ? '}' : ']', depth + 1);
+    }
     value.text = {start, at_};
     return &value;
   }
 
-  Json::Kind parse_scalar(char opening) {
-    if (opening == '"') return parse_string(), Json::kString;
-    if (is_digit(opening) || (opening == '-' && at_ + 1 < end_ && is_digit(at_[1]))) {
-      double ignored;
-      const char* stop = std::find_if_not(at_ + 1, end_, is_digit);
-      const bool goes_on = stop < end_ && (*stop == '.' || (*stop | ' ') == 'e');
-      at_ = goes_on ? std::from_chars(at_, end_, ignored).ptr : stop;
-      return Json::kNumber;
+  void parse_scalar(Json& value) {
+    const char* start = at_;
+    if (const char* stop = at_ < end_ ? number_end(at_, end_) : nullptr) {
+      at_ = stop;
+      value.kind = Json::kNumber;
+      value.text = {start, stop};
+      if (value.text == "-0") value.text = "0";  // it is an integer, and those have one zero
+    } else if (value.text = parse_string(); !value.text.empty()) {
+      value.kind = Json::kString;
+    } else if (skip("null") || skip("true") || skip("false")) {
+      value.kind = *start == 'n' ? Json::kNull : *start == 't' ? Json::kTrue : Json::kFalse;
+      value.text = {start, at_};
+    } else {
+      reject("a value is missing or malformed");
     }
-    if (skip("null")) return Json::kNull;
-    if (skip("true")) return Json::kTrue;
-    if (skip("false")) return Json::kFalse;
-    if (skip("NaN") || skip("Infinity") || skip("-Infinity")) return Json::kNumber;
-    reject("a value is missing");
   }
 
   void parse_members(Json& parent, char closing, int depth) {
     check_depth(depth);
     ++at_;
+    count_outline(2);
+    size_t commas = 0;
     for (Json** link = &parent.first; parent.first || peek() != closing; ++at_) {
       std::string_view key;
       if (closing == '}') {
-        if (peek() != '"') reject("a name in double quotes is missing");
-        count_outline((key = parse_string()).size());
+        key = parse_string();
+        if (key.empty()) reject("a name in double quotes is missing");
         if (peek() != ':') reject("a colon is missing");
         ++at_;
+        count_outline(key.size() + 1);
       }
-      (*link = parse_value(depth))->key = key;
-      link = &(*link)->next;
+      Json* value = *link = parse_value(key, depth);
+      link = &value->next;
+      commas += value->commas;
       if (peek() != ',') break;
+      ++commas;
+      count_outline(1);
     }
     if (peek() != closing) reject("a comma or a closing bracket is missing");
     ++at_;
+    if (closing == ']') parent.commas = commas;
   }
 
+  // False for a list whose items need nodes: one that is empty or holds an object, and the flat lists of
+  // sizes and names that the formats have. A tensor may have the name of such a list.
+  bool skip_if_leaf(Json& list) {
+    const char* start = at_++;
+    if (start < next_object_ || peek() == ']') return false;
+    at_ = start;
+    const int depth = skip_list(list);
+    if (depth == 0) next_object_ = at_;  // so that no stretch of text is searched twice
+    const bool names_a_short_list = list.key == "\"shape\"" || list.key == "\"outputs\"";
+    return depth > (names_a_short_list ? 1 : 0);
+  }
+
+  // Counts the list's commas and gives its depth, or stops at its first object and gives 0.
   // Most of a large body passes through here, so it goes by blocks that the compiler turns into vector code.
-  void skip_leaf(Json& leaf) {
+  int skip_list(Json& leaf) {
     constexpr ptrdiff_t kBlock = 32;
-    for (int depth = 0; at_ < end_;) {
+    for (int depth = 0, deepest = 0; at_ < end_;) {
       const char* stop = end_ - at_ > kBlock ? at_ + kBlock : end_;
       while (at_ < stop) {
         const char c = *at_;
         if (c == '"') {
-          parse_string();
+          skip_string();
           continue;
         }
+        if (c == '{') return 0;
         ++at_;
         leaf.commas += c == ',';
-        if (c == '[') check_depth(++depth);
-        if (c == ']' && --depth == 0) return;
+        if (c == '[' && ++depth > deepest) check_depth(deepest = depth);
+        if (c == ']' && --depth == 0) return deepest;
       }
       for (; end_ - at_ >= kBlock; at_ += kBlock) {
         unsigned char commas = 0, marks = 0;
         for (ptrdiff_t i = 0; i < kBlock; ++i) {
           commas += at_[i] == ',';
-          marks |= (at_[i] == '[') | (at_[i] == ']') | (at_[i] == '"');
+          marks |= ((at_[i] | ' ') == '{') | (at_[i] == ']') | (at_[i] == '"');  // the first matches [ too
         }
         if (marks) break;
         leaf.commas += commas;

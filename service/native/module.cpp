@@ -28,9 +28,13 @@ py::object read_json_tensor(py::handle port, py::handle text) {
 py::object read_binary_tensor(py::handle port, py::handle sizes, py::handle data) {
   Shape shape;
   double extent = 1;
-  for (const py::handle size : sizes) extent *= std::max<intptr_t>(shape.emplace_back(integer_of(size)), 1);
-  if (extent > 0x1p40 || std::ranges::any_of(shape, [](intptr_t size) { return size < 0; }))
+  for (const py::handle size : sizes) {
+    shape.push_back(integer_of(size));
+    extent *= std::max<intptr_t>(shape.back(), 1);
+  }
+  if (extent > 0x1p40 || std::ranges::any_of(shape, [](intptr_t size) { return size < 0; })) {
     throw py::value_error("not a shape");
+  }
   return read_binary(Port(port), shape, Buffer(data).text(), data).array(shape);
 }
 

@@ -22,6 +22,7 @@ inline void describe_tensor(Reply& reply, const Port& port, const py::array& arr
 // Gives the pieces, and the length of the JSON if binary tensors follow it.
 inline py::object encode_oip(const Interface& interface, py::handle outputs, py::handle names,
                              py::handle form, py::handle request_id, py::handle extra) {
+  if (items_of(form).size() != 2) throw py::type_error("not the form of a reply");
   const py::handle own_id = items_of(form)[0], wanted = items_of(form)[1];
   Reply reply;
   reply << "{\"model_name\":" << interface.json_name << ",\"model_version\":\"" << interface.version
@@ -42,10 +43,12 @@ inline py::object encode_oip(const Interface& interface, py::handle outputs, py:
           interface.as_tensor(name, value, classes).cast<std::pair<py::object, py::object>>();
     }
     const std::string_view more = parameters ? text_of(parameters) : "";
-    describe_tensor(reply << std::exchange(separator, ","), port, array_of(value));
+    reply << std::exchange(separator, ",");
+    describe_tensor(reply, port, array_of(value));
     if (is_binary) {
       reply << ",\"parameters\":{" << more << (more.empty() ? "" : ",") << "\"binary_data_size\":";
-      reply.number(binary_size(blobs.emplace_back(dense(value)))) << '}';
+      blobs.push_back(dense(value));
+      reply.number(binary_size(blobs.back())) << '}';
     } else {
       JsonTensor(value).write_flat(reply << ",\"data\":");
       if (!more.empty()) reply << ",\"parameters\":{" << more << '}';

@@ -21,11 +21,22 @@ class OipRequest {
         sequence && sequence->is_something()) {
       bad_request("unsupported", "Sequence batching is not supported; leave out sequence_id.");
     }
-    const py::dict inputs = read_inputs(named_objects(document_.member(request, "inputs"), "inputs"));
+    Json* tensors = named_objects(document_.member(request, "inputs"), "inputs");
+    GivenInputs<Json> given(interface_);
+    const std::vector<Input> described = describe_inputs(tensors, given);
     const auto [outputs, wanted] = read_outputs(request, parameters);
     const uint64_t microseconds = count_of(parameters, "timeout", "the request").value_or(0);
     const py::object timeout = microseconds ? py::float_(microseconds / 1e6) : py::object(py::none());
-    return py::make_tuple(inputs, outputs, timeout, py::make_tuple(read_id(request), wanted));
+    const py::object id = read_id(request);
+
+    // The data comes last, because it costs the most. Binary tensors lie in the request's order.
+    py::dict inputs = given.places();
+    for (const Input& input : described) inputs[input.port->key] = read_input(input);
+    if (!binary_.empty()) {
+      bad_request("bad_request", "The body has ", binary_.size(),
+                  " bytes that no input's binary_data_size accounts for.");
+    }
+    return py::make_tuple(inputs, outputs, timeout, py::make_tuple(id, wanted));
   }
 
  private:
@@ -34,6 +45,13 @@ class OipRequest {
   static constexpr std::string_view kMlserverDefaultName = "input-1";
   static constexpr double kMaxExtent =
       0x1p40;  // of a shape without its zeros: an empty tensor brings no data to bound it
+
+  struct Input {
+    const Port* port;
+    Shape sent, shape;  // as the request gives it, and as the model takes it
+    std::optional<uint64_t> binary_size;
+    const Json* data;
+  };
 
   const Interface& interface_;
   Document document_;
@@ -75,8 +93,7 @@ class OipRequest {
                 " must be a whole number, 0 or more.");
   }
 
-  py::dict read_inputs(Json* first) {
-    GivenInputs<Json> given(interface_);
+  std::vector<Input> describe_inputs(Json* first, GivenInputs<Json>& given) {
     const auto port_name = [&](const Json& tensor) -> std::string_view {
       const std::string_view name = name_of(tensor);
       const bool is_unnamed = name == kMlserverDefaultName && !first->next && !interface_.inputs.find(name);
@@ -84,50 +101,47 @@ class OipRequest {
     };
     for (Json* tensor = first; tensor; tensor = tensor->next) given.add(port_name(*tensor), tensor);
     given.check_complete();
-    py::dict inputs;
-    for (const Port& port : interface_.inputs) {
-      if (first && first->next && given[port])
-        inputs[port.key] = py::none();  // holds its place in the model's order
-    }
-    for (Json* tensor = first; tensor; tensor = tensor->next) {  // binary tensors lie in the request's order
-      const Port& port = *interface_.inputs.find(port_name(*tensor));
-      inputs[port.key] = read_input(port, *tensor);
-    }
-    if (!binary_.empty()) {
-      bad_request("bad_request", "The body has ", binary_.size(),
-                  " bytes that no input's binary_data_size accounts for.");
+    std::vector<Input> inputs;
+    for (Json* tensor = first; tensor; tensor = tensor->next) {
+      inputs.push_back(describe_input(*interface_.inputs.find(port_name(*tensor)), *tensor));
     }
     return inputs;
   }
 
-  py::object read_input(const Port& port, const Json& tensor) {
+  Input describe_input(const Port& port, const Json& tensor) {
     if (port.kind != Port::kTensor && port.kind != Port::kSequence) {
       bad_request("unsupported_type", "The protocol cannot carry the map that input ", port.shown,
                   " is; use /models/", interface_.name, "/infer.");
     }
-    port.dtype();
+    port.dtype();  // refuses a type that requests cannot carry
     const Json* type = document_.given(&tensor, "datatype");
-    const std::string_view sent_type = !type                         ? "none"
-                                       : type->kind == Json::kString ? document_.unquoted(type->text)
-                                                                     : type->text;
+    std::string_view sent_type = type ? type->text : "none";
+    if (type && type->kind == Json::kString) sent_type = document_.unquoted(sent_type);
     if (sent_type != port.datatype) port.reject_datatype(excerpt(sent_type, 40));
-    const Shape sent = read_shape(port, document_.member(tensor, "shape"));
-    const auto binary_size =
-        count_of(parameters_of(tensor, "input ", port.shown), "binary_data_size", "input ", port.shown);
+    Shape sent = read_shape(port, document_.member(tensor, "shape"));
+    const Json* parameters = parameters_of(tensor, "input ", port.shown);
+    const auto binary_size = count_of(parameters, "binary_data_size", "input ", port.shown);
     const Json* data = document_.given(&tensor, "data");
-    if (!data && !binary_size && product(sent))
+    if (!data && !binary_size && product(sent)) {
       bad_request("invalid_tensor", port.title, " needs \"data\" or binary_data_size.");
+    }
     if (data && data->is_something() && binary_size.value_or(0)) {
       bad_request("invalid_tensor", port.title, " has both \"data\" and binary_data_size; send one.");
     }
-    const Shape shape =
-        port.kind == Port::kSequence ? stacked_shape(port, sent) : port.fit(reshaped(port, sent));
-    py::object array =
-        (binary_size ? take_binary(port, sent, *binary_size) : read_data(port, sent, data)).array(shape);
-    if (port.kind == Port::kTensor) return array;
+    Shape shape = port.kind == Port::kSequence ? stacked_shape(port, sent) : port.fit(reshaped(port, sent));
+    return {&port, std::move(sent), std::move(shape), binary_size, data};
+  }
+
+  py::object read_input(const Input& input) {
+    const auto& [port, sent, shape, binary_size, data] = input;
+    const Tensor tensor = binary_size ? take_binary(*port, sent, *binary_size) : read_data(*port, sent, data);
+    py::object array = tensor.array(shape);
+    if (port->kind == Port::kTensor) return array;
     py::list members;
-    for (intptr_t index = 0; index < shape[0]; ++index)
-      members.append(array[py::make_tuple(index, py::ellipsis())]), offer_gil(index);
+    for (intptr_t index = 0; index < shape[0]; ++index) {
+      members.append(array[py::make_tuple(index, py::ellipsis())]);
+      offer_gil(index);
+    }
     return members;
   }
 
@@ -147,7 +161,9 @@ class OipRequest {
     if (result.is_none()) return shape;
     Shape changed;
     for (const py::handle size : result) changed.push_back(integer_of(size));
-    return product(changed) == product(shape) ? changed : shape;
+    if (product(changed) == product(shape)) return changed;
+    bad_request("invalid_shape", port.title, " of shape ", shape, " cannot be reshaped to ", changed,
+                ", as the model's configuration asks.");
   }
 
   Shape read_shape(const Port& port, Json* list) {
@@ -155,15 +171,16 @@ class OipRequest {
       bad_request("invalid_shape", "The \"shape\" of input ", port.shown,
                   " must be a list of whole numbers, 0 or more.");
     };
-    if (!list || list->kind != Json::kList) reject();
+    if (!list || list->kind != Json::kList || list->is_leaf) reject();  // a flat shape is no leaf
     Shape shape;
     shape.reserve(4);
     double extent = 1;
-    for (const Json* item = document_.items(*list); item; item = item->next) {
+    for (const Json* item = list->first; item; item = item->next) {
       const auto size = item->whole_number();
       if (!size) reject();
       shape.push_back(*size);
-      if ((extent *= std::max<uint64_t>(*size, 1)) > kMaxExtent || shape.size() > kMaxRank) {
+      extent *= std::max<uint64_t>(*size, 1);
+      if (extent > kMaxExtent || shape.size() > kMaxRank) {
         bad_request("invalid_shape", "The shape of input ", port.shown,
                     " is too large for any request; give the shape of its data.");
       }
@@ -188,7 +205,9 @@ class OipRequest {
       bad_request("invalid_tensor", port.title, " announces ", size, " bytes, but ", binary_.size(),
                   " are left after the JSON; check the Inference-Header-Content-Length header.");
     }
-    return read_binary(port, sent, std::exchange(binary_, binary_.substr(size)).substr(0, size), owner_);
+    const std::string_view data = binary_.substr(0, size);
+    binary_.remove_prefix(size);
+    return read_binary(port, sent, data, owner_);
   }
 
   // The names, and for each whether it is wanted as binary and how many classes; None if all are wanted as
@@ -200,14 +219,25 @@ class OipRequest {
     const Json* first = list && list->is_something() ? named_objects(list, "outputs") : nullptr;
     if (!first && !all_binary) return {interface_.listed_outputs, py::none()};
     py::dict wanted;
-    for (const py::handle name : first ? py::tuple() : interface_.listed_outputs)
-      wanted[name] = py::make_tuple(true, 0);
+    if (!first) {
+      for (const py::handle name : interface_.listed_outputs) wanted[name] = py::make_tuple(true, 0);
+    }
+    // Of an output that is named twice, only the last mention counts.
+    std::vector<std::pair<const Port*, const Json*>> mentions;
     for (const Json* tensor = first; tensor; tensor = tensor->next) {
-      const Port& port = interface_.output(name_of(*tensor));
-      const Json* own = parameters_of(*tensor, "output ", port.shown);
+      const Port* port = &interface_.output(name_of(*tensor));
+      const auto earlier = std::ranges::find(mentions, port, &decltype(mentions)::value_type::first);
+      if (earlier == mentions.end()) {
+        mentions.emplace_back(port, tensor);
+      } else {
+        earlier->second = tensor;
+      }
+    }
+    for (const auto& [port, tensor] : mentions) {
+      const Json* own = parameters_of(*tensor, "output ", port->shown);
       const Json* binary = document_.given(own, "binary_data");
-      wanted[port.key] = py::make_tuple(binary ? is_true(binary) : all_binary,
-                                        count_of(own, "classification", "output ", port.shown).value_or(0));
+      const uint64_t classes = count_of(own, "classification", "output ", port->shown).value_or(0);
+      wanted[port->key] = py::make_tuple(binary ? is_true(binary) : all_binary, classes);
     }
     return {py::tuple(wanted), wanted};
   }
@@ -216,10 +246,12 @@ class OipRequest {
     const Json* id = document_.given(&request, "id");
     if (!id || id->text == "\"\"") return py::none();
     if (id->kind == Json::kString) return bytes_of(document_.unquoted(id->text));
-    if (id->kind == Json::kTrue || id->kind == Json::kFalse)
+    if (id->kind == Json::kTrue || id->kind == Json::kFalse) {
       return bytes_of(id->kind == Json::kTrue ? "True" : "False");
-    if (id->text.find_first_not_of("-0123456789") != id->text.npos)
+    }
+    if (!id->whole_number() && !id->whole_number<int64_t>()) {
       bad_request("bad_request", "\"id\" must be a string.");
+    }
     return bytes_of(id->text);
   }
 };
@@ -236,15 +268,18 @@ inline py::object decode_bare_tensor(const Interface& interface, std::string_vie
   Shape sizes = *port->declared;
   if (std::ranges::count(sizes, -1) > 1 && sizes[0] == -1) sizes[0] = 1;
   Shape shape = sizes;
-  if (const auto free = std::ranges::find(shape, -1); free != shape.end() && product(shape) < 0)
-    *free = count / -product(shape);
+  if (const auto free = std::ranges::find(shape, -1); free != shape.end()) {
+    *free = 1;
+    const intptr_t others = product(shape);
+    *free = others > 0 ? count / others : -1;
+  }
   if (product(shape) != count || std::ranges::any_of(shape, [](intptr_t size) { return size < 0; })) {
     bad_request("invalid_shape", "The shape of input ", port->shown, ", ", sizes, " of ", port->datatype,
                 ", does not follow from ", body.size(), " bytes; send the JSON too.");
   }
   const uint32_t length = body.size();
-  const std::string framed =
-      is_text ? std::string(reinterpret_cast<const char*>(&length), sizeof length).append(body) : "";
+  std::string framed;
+  if (is_text) framed.append(reinterpret_cast<const char*>(&length), sizeof length).append(body);
   py::dict inputs, wanted;
   inputs[port->key] = read_binary(*port, shape, is_text ? framed : body, owner).array(shape);
   for (const py::handle name : interface.all_outputs) wanted[name] = py::make_tuple(true, 0);

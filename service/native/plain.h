@@ -18,8 +18,9 @@ inline py::object read_map(Document& document, const Port& port, const Json& map
     is_flat = each->kind != Json::kList && each->kind != Json::kObject;
     values.push_back(each);
   }
-  if (!is_flat)
+  if (!is_flat) {
     bad_request("invalid_tensor", port.title, " holds maps, so write each as an object of single values.");
+  }
   const Tensor tensor = JsonTensorReader(port, Py_None).stack(values);
   const py::list items = tensor.array(tensor.shape).attr("tolist")();
   py::dict entries;
@@ -41,19 +42,25 @@ inline py::object read_value(Document& document, const Port& port, Json& value, 
     return is_map ? read_map(document, port, one) : fitted(port, JsonTensorReader(port, allocate).read(one));
   };
   if (port.kind == Port::kTensor || port.kind == Port::kMap) return read_one(value);
-  if (value.kind != Json::kList)
+  if (value.kind != Json::kList) {
     bad_request("invalid_tensor", port.title, " is a sequence, so it must be a list.");
+  }
   intptr_t count = 0;
   for (const Json* item = document.items(value); item; item = item->next) port.check_member_count(++count);
   py::list members;
-  for (const Json* item = value.first; item; item = item->next)
-    members.append(read_one(*item)), offer_gil(--count);
+  for (const Json* item = value.first; item; item = item->next) {
+    members.append(read_one(*item));
+    offer_gil(--count);
+  }
   return members;
 }
 
-inline GivenInputs<Json> inputs_by_name(const Interface& interface, Document& document, const Json& object) {
+inline GivenInputs<Json> inputs_by_name(const Interface& interface, Document& document, const Json& object,
+                                        bool may_repeat) {
   GivenInputs<Json> given(interface);
-  for (Json* each = object.first; each; each = each->next) given.add(document.unquoted(each->key), each);
+  for (Json* each = object.first; each; each = each->next) {
+    given.add(document.unquoted(each->key), each, may_repeat);
+  }
   for (const Port& port : interface.inputs) {
     // null leaves an optional input out; elsewhere it can only be a scalar NaN.
     if (port.optional && given[port] && given[port]->kind == Json::kNull) given[port] = nullptr;
@@ -64,9 +71,9 @@ inline GivenInputs<Json> inputs_by_name(const Interface& interface, Document& do
 
 inline py::tuple read_output_names(const Interface& interface, Document& document, Json* list) {
   const auto reject = [&] { interface.reject_outputs("\"outputs\" must be a list that names outputs"); };
-  if (list && list->kind != Json::kList) reject();
+  if (list && (list->kind != Json::kList || list->is_leaf)) reject();  // a flat list of names is no leaf
   std::vector<std::string_view> names;
-  for (const Json* name = list ? document.items(*list) : nullptr; name; name = name->next) {
+  for (const Json* name = list ? list->first : nullptr; name; name = name->next) {
     if (name->kind != Json::kString) reject();
     names.push_back(document.unquoted(name->text));
   }
@@ -82,13 +89,14 @@ inline py::object decode_plain(const Interface& interface, py::handle body, py::
     bad_request("invalid_inputs", "\"inputs\" must be an object of values by name, as in ",
                 interface.plain_example, ".");
   }
-  GivenInputs<Json> given = inputs_by_name(interface, document, *object);
-  py::dict inputs;
-  for (const Port& port : interface.inputs) {
-    if (given[port]) inputs[port.key] = read_value(document, port, *given[port], allocate);
+  GivenInputs<Json> given = inputs_by_name(interface, document, *object, /*may_repeat=*/false);
+  py::dict inputs = given.places();
+  for (Json* value = object->first; value; value = value->next) {
+    const Port& port = *interface.inputs.find(document.unquoted(value->key));
+    if (given[port]) inputs[port.key] = read_value(document, port, *value, allocate);
   }
-  return py::make_tuple(inputs, read_output_names(interface, document, document.given(&request, "outputs")),
-                        py::none(), py::none());
+  const py::tuple outputs = read_output_names(interface, document, document.given(&request, "outputs"));
+  return py::make_tuple(inputs, outputs, py::none(), py::none());
 }
 
 // An object with a member for each name. `write` writes the value of the name at an index.
@@ -96,7 +104,8 @@ template <typename Write>
 void write_named(Reply& reply, std::span<PyObject*> names, Write write) {
   reply << '{';
   for (size_t index = 0; index < names.size(); ++index) {
-    write_string(reply << (index ? "," : ""), text_of(names[index]));
+    if (index) reply << ',';
+    write_string(reply, text_of(names[index]));
     reply << ':';
     write(index);
   }

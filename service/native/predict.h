@@ -11,7 +11,7 @@ inline py::dict read_columns(const Interface& interface, Document& document, con
   std::vector<std::vector<const Json*>> columns(interface.inputs.size());
   size_t count = 0;
   for (const Json* instance = instances.first; instance; instance = instance->next, offer_gil(count++)) {
-    GivenInputs<Json> given = inputs_by_name(interface, document, *instance);
+    GivenInputs<Json> given = inputs_by_name(interface, document, *instance, /*may_repeat=*/true);
     for (size_t index = 0; index < columns.size(); ++index) {
       if (const Json* value = given[interface.inputs[index]]) columns[index].push_back(value);
     }
@@ -20,13 +20,21 @@ inline py::dict read_columns(const Interface& interface, Document& document, con
   for (size_t index = 0; index < columns.size(); ++index) {
     const Port& port = interface.inputs[index];
     if (columns[index].empty()) continue;
-    if (columns[index].size() != count)
+    if (columns[index].size() != count) {
       bad_request("invalid_inputs", port.title, " must be given in all instances or in none.");
+    }
+    inputs[port.key] = py::none();  // holds its place in the model's order
+  }
+  for (const Json* member = instances.first->first; member; member = member->next) {
+    const Port& port = *interface.inputs.find(document.unquoted(member->key));
+    const auto& column = columns[&port - interface.inputs.data()];
+    if (column.empty() || column[0] != member) continue;  // it is null, or given again later
     if (port.kind != Port::kTensor) {
       bad_request("unsupported_type", port.title, " is not a tensor with rows; use /models/", interface.name,
                   "/infer.");
     }
-    inputs[port.key] = fitted(port, JsonTensorReader(port, allocate).stack(columns[index]));
+    const Tensor tensor = JsonTensorReader(port, allocate).stack(column);
+    inputs[port.key] = tensor.array(port.fit(tensor.shape));
   }
   return inputs;
 }
@@ -41,8 +49,9 @@ inline py::object decode_predict(const Interface& interface, py::handle body, py
     bad_request("invalid_inputs", "The body must list its rows, as in ", kExample, ".");
   }
   bool has_objects = instances->first;
-  for (const Json* each = instances->first; each; each = each->next)
+  for (const Json* each = instances->first; each; each = each->next) {
     has_objects &= each->kind == Json::kObject;
+  }
   py::dict inputs;
   if (has_objects) {
     inputs = read_columns(interface, document, *instances, allocate);
@@ -71,13 +80,15 @@ inline void write_predictions(Reply& reply, py::handle outputs, std::span<PyObje
     return write_outputs(reply, outputs, names);
   }
   std::vector<std::optional<JsonTensor>> tensors;
-  for (const py::handle value : values)
+  for (const py::handle value : values) {
     tensors.push_back(is_array(value) ? std::optional(JsonTensor(value)) : std::nullopt);
+  }
   reply << '[';
   for (intptr_t row = 0; row < count; offer_gil(row++)) {
-    write_named(reply << (row ? "," : ""), names, [&](size_t index) {
-      tensors[index] ? tensors[index]->write_row(reply, row)
-                     : write_value(reply, items_of(values[index])[row]);
+    if (row) reply << ',';
+    write_named(reply, names, [&](size_t index) {
+      if (tensors[index]) return tensors[index]->write_row(reply, row);
+      write_value(reply, items_of(values[index])[row]);
     });
   }
   reply << ']';

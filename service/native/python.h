@@ -41,8 +41,9 @@ inline intptr_t integer_of(py::handle number) {
 
 // The items of a list or a tuple that nobody changes meanwhile.
 inline std::span<PyObject*> items_of(py::handle items) {
-  if (!PyList_Check(items.ptr()) && !PyTuple_Check(items.ptr()))
+  if (!PyList_Check(items.ptr()) && !PyTuple_Check(items.ptr())) {
     throw py::type_error("expected a list or a tuple");
+  }
   return {PySequence_Fast_ITEMS(items.ptr()), size_t(PySequence_Fast_GET_SIZE(items.ptr()))};
 }
 
@@ -80,9 +81,12 @@ inline void offer_gil(size_t turn) {
 
 inline bool is_array(py::handle object) { return Py_TYPE(object.ptr()) == Numpy::get().PyArray_Type_; }
 
+// One that is too large becomes the largest number, which no data can match.
 inline intptr_t product(std::span<const intptr_t> sizes) {
   intptr_t count = 1;
-  for (const intptr_t size : sizes) count *= size;
+  for (const intptr_t size : sizes) {
+    if (__builtin_mul_overflow(count, size, &count)) count = INTPTR_MAX;
+  }
   return count;
 }
 

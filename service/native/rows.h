@@ -45,7 +45,10 @@ inline py::object row_key(py::handle inputs, py::handle batched, py::handle padd
   const auto add_number = [&](intptr_t number) {
     key.append(reinterpret_cast<const char*>(&number), sizeof number);
   };
-  const auto add_text = [&](std::string_view text) { add_number(text.size()), key.append(text); };
+  const auto add_text = [&](std::string_view text) {
+    add_number(text.size());
+    key.append(text);
+  };
   const auto alone = []() -> py::object { return py::make_tuple(py::none(), 0); };
   const intptr_t length = integer_of(length_class);
   add_number(length);
@@ -59,7 +62,8 @@ inline py::object row_key(py::handle inputs, py::handle batched, py::handle padd
     if (is_in(batched, name)) {
       if (shape.empty() || (found++ && shape[0] != rows)) return alone();
       rows = shape[0];
-      shape = shape.subspan(length && shape.size() > 1 && is_in(padded, name) ? 2 : 1);
+      const bool is_padded = length && shape.size() > 1 && is_in(padded, name);
+      shape = shape.subspan(is_padded ? 2 : 1);
     } else if (size_of(array) > kMaxSharedBytes) {
       return alone();
     } else if (const py::array shared = dense(array); holds_objects(shared)) {

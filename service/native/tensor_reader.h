@@ -61,8 +61,12 @@ class JsonTensorReader {
 
   Tensor read(std::span<const Json* const> values, bool stacked) {
     const py::dtype dtype = port_.dtype();
-    values_ = values, room_ = text_bytes_ = 0;
-    for (const Json* value : values) room_ += value->commas + 1, text_bytes_ += value->text.size();
+    values_ = values;
+    room_ = text_bytes_ = 0;
+    for (const Json* value : values) {
+      room_ += value->commas + 1;
+      text_bytes_ += value->text.size();
+    }
     try {
       Tensor tensor;
       if (dtype.kind() == 'O') return read_strings(stacked);
@@ -76,19 +80,22 @@ class JsonTensorReader {
   template <typename T>
   Shape read_elements(T* out, bool stacked) const {
     Shape shape;
+    bool is_uniform = true;
     without_gil_if_long(text_bytes_, [&] {
       for (const Json* const& value : values_) {
-        if (value->kind == Json::kObject)
+        if (value->kind == Json::kObject) {
           throw std::invalid_argument("must be a value or nested lists, but an object arrived");
+        }
         ElementReader<T> reader(*value, out);
         out = reader.read();
         if (&value == values_.data()) {
           shape = std::move(reader.shape);
-        } else if (reader.shape != shape) {
-          bad_request("invalid_shape", port_.title, " must have one shape in all instances.");
+        } else {
+          is_uniform &= reader.shape == shape;
         }
       }
     });
+    if (!is_uniform) bad_request("invalid_shape", port_.title, " must have one shape in all instances.");
     if (stacked) shape.insert(shape.begin(), values_.size());
     return shape;
   }
@@ -122,7 +129,7 @@ class JsonTensorReader {
   }
 
   Tensor read_strings(bool stacked) const {
-    check_string_count(port_, room_);
+    for (const Json* value : values_) check_string_count(port_, value->commas + 1);
     std::vector<std::string_view> places;
     without_gil_if_long(text_bytes_, [&] { places.resize(room_); });
     return string_tensor(port_, read_elements(places.data(), stacked), [&](size_t index) {
@@ -141,6 +148,7 @@ inline Tensor read_binary_strings(const Port& port, const Shape& shape, std::str
                 " strings of its shape, each after its 4-byte length.");
   };
   check_string_count(port, count);
+  if (size / sizeof(uint32_t) < count) reject();  // before a short body makes a long array
   Tensor tensor = string_tensor(port, shape, [&](size_t index) {
     uint32_t length = 0;
     if (data.size() >= sizeof length) std::memcpy(&length, data.data(), sizeof length);
@@ -166,7 +174,12 @@ inline Tensor read_binary(const Port& port, const Shape& shape, std::string_view
     bad_request("invalid_tensor", port.title, " of shape ", shape, " and type ", port.datatype, " takes ",
                 needed, " bytes, but ", data.size(), " arrived.");
   }
-  if (dtype.kind() != 'b') return {dtype, borrowed(owner), data.data(), shape, !PyBytes_Check(owner.ptr())};
+  if (dtype.kind() != 'b') {
+    if (PyBytes_Check(owner.ptr())) return {dtype, borrowed(owner), data.data(), shape, false};
+    // While a view of its own exists, the owner can be neither resized nor closed under the array.
+    const py::object view = owned(PyMemoryView_FromObject(owner.ptr()));
+    return {dtype, view, data.data(), shape, !PyMemoryView_GET_BUFFER(view.ptr())->readonly};
+  }
   const py::object bytes =
       make_array(py::dtype::of<uint8_t>(), {intptr_t(data.size())}, data.data(), owner, false);
   return Tensor::of(array_of(bytes.attr("astype")(dtype)), shape);  // any byte but 0 is true

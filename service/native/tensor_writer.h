@@ -70,7 +70,8 @@ class Reply {
   void add_piece() {
     if (at_ == buffer_.get()) return;
     pieces_.append(bytes_of({buffer_.get(), at_}));
-    flushed_ = size(), at_ = buffer_.get();
+    flushed_ = size();
+    at_ = buffer_.get();
   }
 };
 
@@ -98,7 +99,9 @@ void write_nested(Reply& reply, const T*& next, std::span<const intptr_t> shape,
 class JsonTensor {
  public:
   explicit JsonTensor(py::handle array) : array_(dense(array)) {
-    if (is_half(array_.dtype())) array_ = array_of(array_.attr("astype")(py::dtype::of<float>()));
+    const py::dtype dtype = array_.dtype();
+    const bool is_narrow = (dtype.kind() == 'f' || dtype.kind() == 'V') && dtype.itemsize() <= 2;
+    if (is_narrow) array_ = array_of(array_.attr("astype")(py::dtype::of<float>()));
   }
 
   void write_flat(Reply& reply) const {
@@ -125,16 +128,17 @@ class JsonTensor {
     if (holds_objects(array_)) {
       PyObject* const* next = objects_of(array_).data() + first;
       size_t turn = 0;
-      return write_nested(reply, next, shape,
-                          [&](PyObject* text) { write_string(reply, text_of(text)), offer_gil(turn++); });
+      return write_nested(reply, next, shape, [&](PyObject* text) {
+        write_string(reply, text_of(text));
+        offer_gil(turn++);
+      });
     }
     with_number_type(array_.dtype(), [&]<typename T>(T) {
       // A bool is read as its byte, which a model may have left at any value.
       using Stored = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
       const Stored* next = static_cast<const Stored*>(array_.data()) + first;
-      without_gil_if_long(product(shape) * 8, [&] {
-        write_nested(reply, next, shape, [&](Stored value) { reply.number(T(value)); });
-      });
+      const auto write_one = [&](Stored value) { reply.number(T(value)); };
+      without_gil_if_long(product(shape) * 8, [&] { write_nested(reply, next, shape, write_one); });
     });
   }
 };
@@ -146,14 +150,16 @@ inline void write_value(Reply& reply, py::handle value) {
   if (PyList_Check(value.ptr())) {
     reply << '[';
     for (const py::handle item : value) {
-      write_value(reply << (turn ? "," : ""), item);
+      if (turn) reply << ',';
+      write_value(reply, item);
       offer_gil(turn++);
     }
     reply << ']';
   } else if (PyDict_Check(value.ptr())) {
     reply << '{';
     for (const auto [key, item] : dict_of(value)) {
-      write_string(reply << (turn++ ? "," : ""), text_of(py::str(key)));
+      if (turn++) reply << ',';
+      write_string(reply, text_of(py::str(key)));
       write_value(reply << ':', item);
     }
     reply << '}';
@@ -167,8 +173,10 @@ inline void write_value(Reply& reply, py::handle value) {
 inline size_t binary_size(const py::array& dense_array) {
   if (!holds_objects(dense_array)) return dense_array.nbytes();
   size_t size = 0, turn = 0;
-  for (PyObject* text : objects_of(dense_array))
-    size += sizeof(uint32_t) + text_of(text).size(), offer_gil(turn++);
+  for (PyObject* text : objects_of(dense_array)) {
+    size += sizeof(uint32_t) + text_of(text).size();
+    offer_gil(turn++);
+  }
   return size;
 }
 
