@@ -17,7 +17,8 @@ CAUGHT = {"external_data_invalid", "external_data_outside"}
 
 @pytest.fixture(scope="module")
 def raised():
-    return raised_codes([*(ROOT / "service").rglob("*.py"), *(ROOT / "ops").rglob("*.py")])
+    patterns = "service/**/*.py", "ops/**/*.py", "service/native/*.h", "service/native/*.cpp"
+    return raised_codes([file for pattern in patterns for file in ROOT.glob(pattern)])
 
 
 def test_every_raised_code_is_in_the_table(raised):
@@ -52,9 +53,9 @@ def test_codes_of_a_newer_server_are_accepted():
     assert (error.code, error.problems[0].code) == ("newer", "newest")
 
 
-def scan(folder, source):
-    (folder / "module.py").write_text(source)
-    return raised_codes([folder / "module.py"])
+def scan(folder, source, name="module.py"):
+    (folder / name).write_text(source)
+    return raised_codes([folder / name])
 
 
 @pytest.mark.parametrize(
@@ -75,3 +76,21 @@ def test_the_scan_follows_a_code_to_its_literals(tmp_path, source, found):
 def test_the_scan_refuses_a_code_that_it_cannot_follow(tmp_path):
     with pytest.raises(UntraceableCode, match=r"module\.py:1"):
         scan(tmp_path, "BadRequest('No.', code=name.lower())")
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ('if (x) bad_request(\n    "a", "No.");', {"a": {400}}),
+        ('bad_request(key == "k" ? "a" : "b", "No", x ? "c" : "d", ".");', {"a": {400}, "b": {400}}),
+        ('f("//"); too_large("No.");', {"too_large": {413}}),
+        ('void bad_request(const char* code);  // as in bad_request("a", "No.")', {}),
+    ],
+)
+def test_the_scan_finds_the_codes_in_cpp(tmp_path, source, found):
+    assert scan(tmp_path, source, "module.h") == found
+
+
+def test_the_scan_refuses_a_cpp_code_that_is_no_literal(tmp_path):
+    with pytest.raises(UntraceableCode, match=r"module\.h:2"):
+        scan(tmp_path, '\nbad_request(code, "No.");', "module.h")

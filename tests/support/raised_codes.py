@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import re
 from collections import defaultdict
 
 from opserve.statuses import STATUSES
@@ -10,6 +11,9 @@ _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
 _SCOPES = _FUNCTIONS | ast.Module | ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp
 _STATUSES = {kind.__name__: status for kind, status in STATUSES.items()}
 _EACH = None  # in a path of indices, every item of a tuple
+_CPP_COMMENT_OR_LITERAL = re.compile(r"""//.*|("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])')""")
+_CPP_CALL = re.compile(r"(?<!void )\b(bad_request|too_large)\(")
+_CPP_CODES = re.compile(r'\s*(?:"(\w+)"|[^,;?]+\?\s*"(\w+)"\s*:\s*"(\w+)")\s*,')
 
 
 class UntraceableCode(Exception):
@@ -18,11 +22,27 @@ class UntraceableCode(Exception):
 
 def raised_codes(files):
     """Each code, with the statuses and severities that its source states. A bare OpserveError states none."""
-    source, found = _Source(files), defaultdict(set)
+    source, found = _Source(file for file in files if file.suffix == ".py"), defaultdict(set)
     for expression, places in source.code_expressions():
         for code in source.strings(expression):
             found[code] |= places
+    for file in files:
+        for code, status in _cpp_codes(file) if file.suffix != ".py" else ():
+            found[code].add(status)
     return dict(found)
+
+
+def _cpp_codes(file):
+    """The C++ raises through the two functions of service/native/errors.h."""
+    text = _CPP_COMMENT_OR_LITERAL.sub(lambda match: match[1] or "", file.read_text())
+    for call in _CPP_CALL.finditer(text):
+        if call[1] == "too_large":
+            yield "too_large", _STATUSES["TooLarge"]
+        elif codes := _CPP_CODES.match(text, call.end()):
+            yield from ((code, _STATUSES["BadRequest"]) for code in codes.groups() if code)
+        else:
+            line = text.count("\n", 0, call.start()) + 1
+            raise UntraceableCode(f"{file}:{line}: write the code as a literal, or as a choice of two")
 
 
 class _Source:
