@@ -9,28 +9,59 @@
 
 namespace opserve {
 
-inline py::object add_field(py::handle fields, py::handle name, py::handle value) {
-  if (PyList_Append(fields.ptr(), name.ptr()) || PyList_Append(fields.ptr(), value.ptr())) {
+inline py::object begin_head(py::handle head) {
+  if (PyList_SetSlice(head.ptr(), 0, PY_SSIZE_T_MAX, nullptr) || PyList_Append(head.ptr(), bytes_of("").ptr())) {
     throw py::error_already_set();
   }
   return py::none();
 }
 
-inline py::object index_fields(py::handle fields, py::handle limit) {
-  const auto items = items_of(fields);
-  intptr_t room = integer_of(limit);
+inline py::object add_url(py::handle head, py::handle piece) {
+  const auto items = items_of(head);
+  if (items.empty()) throw py::value_error("no head has begun");
+  PyList_SetItem(head.ptr(), 0, owned(PyNumber_Add(items[0], piece.ptr())).release().ptr());
+  return py::none();
+}
+
+inline py::object add_field(py::handle head, py::handle name, py::handle value) {
+  if (PyList_Append(head.ptr(), name.ptr()) || PyList_Append(head.ptr(), value.ptr())) {
+    throw py::error_already_set();
+  }
+  return py::none();
+}
+
+// Asks an httptools parser about the request line and the Connection header.
+inline bool is_lasting_post(py::handle parser) {
+  static const py::handle method = PyUnicode_InternFromString("get_method"),
+                          version = PyUnicode_InternFromString("get_http_version"),
+                          keep_alive = PyUnicode_InternFromString("should_keep_alive");
+  const auto ask = [&](py::handle name) { return owned(PyObject_CallMethodNoArgs(parser.ptr(), name.ptr())); };
+  return text_of(ask(method)) == "POST" && text_of(ask(version)) == "1.1" && ask(keep_alive).is(py::bool_(true));
+}
+
+inline py::object read_usual_head(py::handle head, py::handle parser, py::handle limit) {
+  const auto items = items_of(head);
+  if (items.empty() || !is_lasting_post(parser)) return py::none();
+  const std::string_view url = text_of(items[0]);
+  const size_t mark = std::min(url.find('?'), url.size());
+  const std::string_view path = url.substr(0, mark), query = url.substr(std::min(mark + 1, url.size()));
+  const auto needs_decoding = [](unsigned char c) { return c > '~' || c == '#'; };
+  if (std::ranges::any_of(url, needs_decoding) || path.find('%') != path.npos) return py::none();
+  intptr_t room = integer_of(limit) - url.size();
   py::dict headers;
-  for (size_t index = 0; index + 1 < items.size(); index += 2) {
+  for (size_t index = 1; index + 1 < items.size(); index += 2) {
     const std::string_view name = text_of(items[index]), value = text_of(items[index + 1]);
-    room -= name.size() + value.size();
     const py::object lowered = owned(PyBytes_FromStringAndSize(nullptr, name.size()));
     std::ranges::transform(name, PyBytes_AS_STRING(lowered.ptr()),
                            [](char c) { return c >= 'A' && c <= 'Z' ? c + ' ' : c; });
+    const std::string_view key = text_of(lowered);
+    room -= name.size() + value.size();
+    if (room < 0 || key == "expect" || key == "transfer-encoding" || key == "upgrade") return py::none();
     const size_t length = value.find_last_not_of(" \t") + 1;
     headers[lowered] =
         length == value.size() ? borrowed(items[index + 1]) : bytes_of(value.substr(0, length));
   }
-  return room < 0 ? py::object(py::none()) : headers;
+  return py::make_tuple(py::str(path), py::str(query), headers);
 }
 
 inline py::object is_safe_id(py::handle id) {

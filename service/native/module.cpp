@@ -98,7 +98,8 @@ PyMethodDef functions[] = {
     FUNCTION(size_in_bytes),     FUNCTION(row_key),
     FUNCTION(copy_rows),         FUNCTION(cut_rows),
     FUNCTION(count_stages),      FUNCTION(add_field),
-    FUNCTION(index_fields),      FUNCTION(is_safe_id),
+    FUNCTION(begin_head),        FUNCTION(add_url),
+    FUNCTION(read_usual_head),   FUNCTION(is_safe_id),
     FUNCTION(reply_head),        {},
 };
 

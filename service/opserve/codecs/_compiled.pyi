@@ -56,13 +56,19 @@ def row_key(
 
 def copy_rows(arrays: list[Array], memory: mmap, offset: int, /) -> None: ...
 def cut_rows(outputs: Values, shared: Collection[str], start: int, stop: int, /) -> Values: ...
-def count_stages(tables: tuple[Array, Array, Array, Array], stages: Sequence[float], turn: int, /) -> None:
+def count_stages(
+    tables: tuple[Array, Array, Array, Array], stages: Sequence[Sequence[float]], turn: int, /
+) -> None:
     """The tables are the buckets' bounds, their counts, the totals, and a ring of recent requests."""
 
-# HTTP.
-def add_field(fields: list[bytes], name: bytes, value: bytes, /) -> None: ...
-def index_fields(fields: list[bytes], limit: int, /) -> dict[bytes, bytes] | None:
-    """Values by lowercase name, or None if all the fields take more than `limit` bytes."""
+# HTTP. A head is a list: the URL, and then each header's name and value. llhttp calls the first three.
+def begin_head(head: list[bytes], /) -> None: ...
+def add_url(head: list[bytes], piece: bytes, /) -> None: ...
+def add_field(head: list[bytes], name: bytes, value: bytes, /) -> None: ...
+def read_usual_head(
+    head: list[bytes], parser: Any, limit: int, /
+) -> tuple[str, str, dict[bytes, bytes]] | None:
+    """The path, the query, and the values by lowercase name, of a POST that needs nothing from uvicorn."""
 
 def is_safe_id(id: bytes, /) -> bool: ...
 def reply_head(opening: bytes, pieces: list[Bytes], request_id: bytes, stages: Sequence[float], /) -> bytes:

@@ -9,8 +9,8 @@ _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 MAX_COMPRESSED_REPLY = 32 << 20  # tritonclient refuses to expand more
 
 
-def request_encoding(content_encoding: str) -> str | None:
-    encoding = content_encoding.strip().lower()
+def request_encoding(content_encoding: bytes) -> str | None:
+    encoding = content_encoding.decode("latin-1").strip().lower()
     if encoding in ("", "identity"):
         return None
     if encoding not in _WINDOW_BITS:
@@ -18,9 +18,9 @@ def request_encoding(content_encoding: str) -> str | None:
     return encoding
 
 
-def reply_encoding(accept_encoding: str) -> str | None:
+def reply_encoding(accept_encoding: bytes) -> str | None:
     """Only for a client that names one encoding: a list is its library's habit, and tensors shrink little."""
-    encoding = accept_encoding.strip().lower()
+    encoding = accept_encoding.decode("latin-1").strip().lower()
     return encoding if encoding in _WINDOW_BITS else None
 
 

@@ -18,6 +18,7 @@ class Access:
     def __init__(self, settings: ServerSettings, bound_address: str) -> None:
         self._on_loopback = _is_loopback(bound_address)
         self._allowed_hosts = {_host_name(host) for host in settings.allowed_hosts}
+        self._check_host = functools.lru_cache(256)(self._check_host_name)  # a server has few names
         self._admin_token = _encoded(settings.admin_token)
         self._api_token = _encoded(settings.api_token)
 
@@ -27,12 +28,18 @@ class Access:
 
     def check_site(self, headers: Headers) -> None:
         """Keeps out web pages of other sites, which a browser would let reach this machine."""
-        host = headers.get(b"host", b"localhost").decode("latin-1")
-        if not self._knows(_host_name(host)):
+        self._check_host(host := headers.get(b"host", b"localhost"))
+        if b"origin" in headers or b"sec-fetch-site" in headers:
+            self._check_origin(host.decode("latin-1"), headers)
+
+    def _check_host_name(self, header: bytes) -> None:
+        if not self._knows(_host_name(host := header.decode("latin-1"))):
             raise Forbidden(
                 f"The host name {host[:100]!r} is not this server's; add a proxy's to --allowed-hosts.",
                 code="unknown_host",
             )
+
+    def _check_origin(self, host: str, headers: Headers) -> None:
         origin = headers.get(b"origin", b"").decode("latin-1")
         if origin:
             foreign = origin.partition("://")[2] != host and _host_name(origin) not in self._allowed_hosts
@@ -90,7 +97,6 @@ def _bears(headers: Headers, token: bytes | None) -> bool:
     return token is not None and scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), token)
 
 
-@functools.lru_cache(256)
 def _host_name(authority: str) -> str:
     """From a Host header, an origin or a flag."""
     try:
@@ -106,7 +112,6 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return None
 
 
-@functools.lru_cache(256)
 def _is_loopback(name: str) -> bool:
     address = _address(name)
     return address.is_loopback if address else name == "localhost"

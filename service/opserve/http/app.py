@@ -56,8 +56,8 @@ class Gate:
 
         try:
             query = scope["query_string"].decode("latin-1")
-            if method == "POST" and (admitted := self._routes.admit(path, query, headers)):
-                return await self._routes.serve(*admitted, receive, send)
+            if method == "POST" and await self._routes.serve(path, query, headers, receive, send):
+                return None
             self._access.check_site(headers)
             await self.api(scope, receive, send_marked)
         except OpserveError as error:

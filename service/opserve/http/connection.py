@@ -4,21 +4,20 @@ A request takes this way when nothing else is under way on its connection and it
 Any other goes to the ASGI application, which has the same checks and the same entry.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, ClassVar
-from urllib.parse import unquote
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
-from opserve.codecs._compiled import add_field, index_fields
-from opserve.errors import OpserveError
+from opserve.codecs._compiled import add_field, add_url, begin_head, read_usual_head
+from opserve.errors import OpserveError, Unavailable
 from opserve.http.exchange import Exchange
 from opserve.http.inference import InferenceRoutes
 from opserve.http.large_bodies import BodyReader, IncomingBody
 from opserve.http.patience import MAX_HEAD_BYTES, PatientProtocol, head_too_large, in_turns
-from opserve.http.replies import Headers
 from opserve.inference.budget import SMALL_BYTES
 from opserve.inference.request import Request
 from opserve.values import Bytes
@@ -43,13 +42,14 @@ class Connection(PatientProtocol):
     is_direct: ClassVar[bool]  # False sends everything through ASGI
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        # The parser looks its callbacks up once, and these two then run no Python.
-        self._url: list[bytes] = []
-        self._fields: list[bytes] = []  # each name, and then its value
-        self.on_url = self._url.append  # type: ignore[method-assign, assignment]
-        self.on_header = partial(add_field, self._fields)  # type: ignore[method-assign]
         super().__init__(*arguments, **options)
-        self._direct: Any = _DirectCycle()
+        # These callbacks run no Python. A parser looks them up when it is made.
+        self.on_message_begin = partial(begin_head, self.head)  # type: ignore[method-assign]
+        self.on_url = partial(add_url, self.head)  # type: ignore[method-assign]
+        self.on_header = partial(add_field, self.head)  # type: ignore[method-assign]
+        self._renew_parser()
+        self._direct = _DirectCycle()
+        self.cycle: Any = self._direct
         self._inference = self.routes.inference
         self._request: Request | None = None  # that is not yet answered
         self._incoming: Exchange | None = None  # whose body is arriving, if that is small
@@ -63,9 +63,8 @@ class Connection(PatientProtocol):
             self._inference.cancel(request)
         super().connection_lost(exc)
 
-    def parse(self, data: bytes) -> None:
-        if self.timeout_keep_alive_task:
-            self._unset_keepalive_if_required()
+    def data_received(self, data: bytes) -> None:
+        self.bytes_moved += len(data)
         while True:
             try:
                 self.parser.feed_data(data)
@@ -76,34 +75,34 @@ class Connection(PatientProtocol):
                 if self.parser.get_method() == b"CONNECT":
                     return self.send_400_response("")
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
-                self.parser = httptools.HttpRequestParser(self)
-        if self._large and self._large.length - self._large.received > SMALL_BYTES:
+                self._renew_parser()
+        if self.head:
+            self.count_head(len(data))
+        elif self._large and self._large.length - self._large.received > SMALL_BYTES:
             BodyReader(self, self._large, self._end_body_unparsed)
         return None
 
-    def on_message_begin(self) -> None:
-        self.receiving = self.in_head = True
-        self._url.clear()
-        self._fields.clear()
-
     def on_headers_complete(self) -> None:
-        if self.parser.should_upgrade():
-            return
-        self.head_complete()
-        url = b"".join(self._url)
-        if (headers := index_fields(self._fields, MAX_HEAD_BYTES - len(url))) is None:
-            self.refuse(head_too_large())
-            raise head_too_large()  # stops the parser
-        if not (admitted := self._admit(url, headers)):
-            self._hand_to_uvicorn(url)
-            return
-        self._request, exchange = admitted
-        self.cycle = self._direct
-        self._direct.response_complete, exchange.respond = False, self._respond
-        if exchange.content_length > SMALL_BYTES:
-            self._large = IncomingBody(self._inference, *admitted)
-        else:
-            self._incoming = exchange
+        self.in_body, self.head_bytes, self.allowance = True, 0, math.inf
+        is_free = self.cycle.response_complete and not (self.flow.write_paused or self.is_surplus)
+        if is_free and self.is_direct and not self.server_state.lame_duck:
+            try:
+                usual = read_usual_head(self.head, self.parser, MAX_HEAD_BYTES)
+                admitted = usual and self.routes.admit(*usual, self._respond)
+            except OpserveError:
+                admitted = None
+            if admitted:
+                self.head.clear()
+                self._request, exchange = admitted
+                self.cycle = self._direct
+                self.cycle.response_complete = False
+                if exchange.content_length > SMALL_BYTES:
+                    self._large = IncomingBody(self._inference, *admitted)
+                else:
+                    self._incoming = exchange
+                return
+        if not self.parser.should_upgrade():
+            self._hand_to_uvicorn()
 
     def on_body(self, body: bytes) -> None:
         if exchange := self._incoming:
@@ -114,14 +113,15 @@ class Connection(PatientProtocol):
             super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self.receiving = False
+        self.in_body = False
         if self._incoming and self._request:
             self._incoming = None
             self._inference.submit(self._request)
         elif large := self._large:
             self._large = None
             large.submit()
-        elif not self.in_head:
+        elif not self.parser.should_upgrade():
+            self.head.clear()  # of a chunked body's trailers
             super().on_message_complete()
 
     def resume_writing(self) -> None:
@@ -129,49 +129,41 @@ class Connection(PatientProtocol):
         if self._turns:
             self.loop.call_soon(self._write_turn)
 
+    def _renew_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        # As uvicorn does, so that a request is answered though more follows its `Connection: close`.
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
     def _end_body_unparsed(self) -> None:
-        self.parser = httptools.HttpRequestParser(self)  # the old one still waits for what it never saw
+        self._renew_parser()  # the old one still waits for what it never saw
         self.on_message_complete()
 
-    def _pairs(self) -> list[tuple[bytes, bytes]]:
-        return list(zip(self._fields[::2], self._fields[1::2], strict=True))
+    def _fields(self) -> list[tuple[bytes, bytes]]:
+        return list(zip(self.head[1::2], self.head[2::2], strict=True))
 
     def _head_without_upgrade(self) -> bytes:
         """Java's client offers HTTP/2 by default, and the parser then takes the body for that protocol."""
-        fields = (b"%b: %b\r\n" % field for field in self._pairs() if field[0].lower() != b"upgrade")
-        return b"%b %b HTTP/1.1\r\n%b\r\n" % (self.parser.get_method(), b"".join(self._url), b"".join(fields))
+        fields = (b"%b: %b\r\n" % field for field in self._fields() if field[0].lower() != b"upgrade")
+        return b"%b %b HTTP/1.1\r\n%b\r\n" % (self.parser.get_method(), self.head[0], b"".join(fields))
 
-    def _admit(self, url: bytes, headers: Headers) -> tuple[Request, Exchange] | None:
-        parser, cycle = self.parser, self.cycle
-        is_busy = (cycle and not cycle.response_complete) or self.flow.write_paused
-        if is_busy or not self.is_direct or self.server_state.lame_duck:
-            return None
-        is_usual = parser.get_method() == b"POST" and parser.get_http_version() == "1.1" and url.isascii()
-        if not (is_usual and parser.should_keep_alive()):
-            return None
-        target = url.decode()
-        if "#" in target or b"expect" in headers or b"transfer-encoding" in headers:
-            return None
-        path, _, query = target.partition("?")
-        try:
-            return self.routes.admit(unquote(path) if "%" in path else path, query, headers)
-        except OpserveError:
-            return None
-
-    def _hand_to_uvicorn(self, url: bytes) -> None:
+    def _hand_to_uvicorn(self) -> None:
+        if self.is_surplus or sum(map(len, self.head)) > MAX_HEAD_BYTES:
+            self.refuse(error := _too_many_connections() if self.is_surplus else head_too_large())
+            raise error  # stops the parser
         super().on_message_begin()
-        self.url = url
-        for name, value in self._pairs():
+        self.url = self.head[0]
+        for name, value in self._fields():
             super().on_header(name, value)
+        self.head.clear()
         super().on_headers_complete()
 
     def _respond(self, status: int, head: bytes, pieces: list[Bytes]) -> None:
-        self._request, cycle = None, self._direct
-        if not cycle.keep_alive:
+        self._request = None
+        if not self._direct.keep_alive:
             head = b"connection: close\r\n" + head
         if len(pieces) == 1 and len(pieces[0]) < _JOINED_BYTES:
             if not self.transport.is_closing():
-                self.transport.write(b"".join((STATUS_LINE[status], head, pieces[0])))
+                self.transport.write(STATUS_LINE[status] + head + pieces[0])
             self._end_reply()
         else:
             pieces.insert(0, STATUS_LINE[status] + head)
@@ -198,3 +190,7 @@ class Connection(PatientProtocol):
             self.transport.close()
         elif self.pipeline:
             self.on_response_complete()
+
+
+def _too_many_connections() -> Unavailable:
+    return Unavailable("The server has too many connections; try again shortly.", code="overloaded")

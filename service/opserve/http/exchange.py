@@ -8,11 +8,11 @@ import orjson
 
 from opserve.codecs._compiled import reply_head
 from opserve.codecs.codec import Codec
-from opserve.codecs.compression import MAX_COMPRESSED_REPLY, compress, decompress
+from opserve.codecs.compression import MAX_COMPRESSED_REPLY, compress
 from opserve.codecs.interface import Interface
 from opserve.errors import OpserveError
 from opserve.http.replies import error_parts, log, log_request
-from opserve.inference.request import Decoded, Request
+from opserve.inference.request import Request
 from opserve.inference.timings import describe_run
 from opserve.values import LARGE_BYTES, Allocate, Bytes, Values
 
@@ -25,44 +25,42 @@ Respond = Callable[[int, bytes, list[Bytes]], None]
 
 
 class Exchange:
-    """A `Caller`. Its owner sets `respond`, and then gathers the body in `body` or in `chunks`."""
+    """A `Caller`. Its owner gathers the `body` before it submits the request."""
 
     __slots__ = (
-        *("path", "codec", "content_length", "json_length", "encoding", "reply_encoding", "max_body"),
-        *("respond", "body", "chunks", "_form"),
+        *("path", "codec", "content_length", "respond", "body"),
+        *("json_length", "decompress", "reply_encoding", "quick_bytes", "_form"),
     )
-    respond: Respond
 
-    def __init__(self, path: str, codec: Codec, content_length: int, max_body: int) -> None:
+    def __init__(self, path: str, codec: Codec, content_length: int, respond: Respond) -> None:
         self.path, self.codec = path, codec
-        self.content_length, self.max_body = content_length, max_body
-        self.json_length: int | None = None
-        self.encoding: str | None = None
-        self.reply_encoding: str | None = None
+        self.content_length, self.respond = content_length, respond
         self.body: Bytes = b""
-        self.chunks: list[bytes] | None = None
+        self.json_length: int | None = None
+        self.decompress: Callable[[Bytes], bytes] | None = None
+        self.reply_encoding: str | None = None
+        self.quick_bytes = LARGE_BYTES
+
+    def compress_reply(self, encoding: str) -> None:
+        self.reply_encoding, self.quick_bytes = encoding, _COMPRESSED_ON_THE_LOOP
 
     def decodes_slowly(self, interface: Interface) -> bool:
-        if self.encoding or self.chunks:
+        if self.decompress:
             return True
         if len(self.body) <= LARGE_BYTES:
             return False
         return self.json_length is None or self.json_length > LARGE_BYTES or interface.converts_binary
 
-    def decode(self, interface: Interface, allocate: Allocate) -> Decoded:
-        body = b"".join(self.chunks) if self.chunks else self.body
-        if self.encoding:
-            body = decompress(body, self.encoding, self.max_body)
-        inputs, outputs, timeout, self._form = self.codec.decode(
-            interface.compiled, body, self.json_length, allocate
+    def decode(self, request: Request, allocate: Allocate) -> None:
+        body = self.decompress(self.body) if self.decompress else self.body
+        request.inputs, request.outputs, timeout, self._form = self.codec.decode(
+            request.interface.compiled, body, self.json_length, allocate
         )
-        return inputs, outputs, timeout
+        if timeout and not request.timeout:
+            request.timeout = timeout
 
     def drop_body(self) -> None:
-        self.body, self.chunks = b"", None
-
-    def encodes_slowly(self, output_bytes: int) -> bool:
-        return output_bytes > (_COMPRESSED_ON_THE_LOOP if self.reply_encoding else LARGE_BYTES)
+        self.body = b""
 
     def encode(self, request: Request, outputs: Values) -> tuple[bytes, list[Bytes]]:
         extra = b',"timings":%b' % orjson.dumps(_timings(request)) if request.wants_profile else b""

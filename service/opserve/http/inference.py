@@ -3,15 +3,16 @@
 import asyncio
 import math
 import re
+from functools import partial
 from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Send
 
 from opserve.codecs.codec import OIP, PLAIN, PREDICT
-from opserve.codecs.compression import reply_encoding, request_encoding
+from opserve.codecs.compression import decompress, reply_encoding, request_encoding
 from opserve.errors import BadRequest, NotFound
 from opserve.http.access import Access
-from opserve.http.exchange import Exchange
+from opserve.http.exchange import Exchange, Respond
 from opserve.http.large_bodies import IncomingBody, body_too_large
 from opserve.http.patience import in_turns
 from opserve.http.replies import Headers, request_id_of
@@ -19,11 +20,12 @@ from opserve.inference.entry import Inference
 from opserve.inference.request import Request
 from opserve.values import Bytes
 
-_ROUTE = re.compile(
-    r"(/v2)?/models/([^/]+)(?:/versions/([^/]+))?/infer|/v1/models/([^/]+)(?:/versions/([^/]+))?:predict"
-)
+_ROUTE = re.compile(r"(/v2|(/v1)|)/models/([^/]+)(?:/versions/([^/]+))?(?(2):predict|/infer)")
+_CODECS = {"": PLAIN, "/v2": OIP, "/v1": PREDICT}
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
+
+Admitted = tuple[Request, Exchange]
 
 
 class InferenceRoutes:
@@ -31,52 +33,51 @@ class InferenceRoutes:
         self.inference = inference
         self._access = access
 
-    def admit(self, path: str, query: str, headers: Headers) -> tuple[Request, Exchange] | None:
+    def admit(self, path: str, query: str, headers: Headers, respond: Respond) -> Admitted | None:
         """Checks the head of a POST. None if the path is not an inference route."""
         if (route := _ROUTE.fullmatch(path)) is None:
             return None
         self._access.check_site(headers)
         self._access.check_user(headers)
-        max_body = self.inference.max_body
-        if (content_length := int(headers.get(b"content-length", 0))) > max_body:
-            raise body_too_large(max_body)
-        v2, name, version, v1_name, v1_version = route.groups()
-        exchange = Exchange(path, OIP if v2 else PLAIN if name else PREDICT, content_length, max_body)
-        name, version = name or v1_name, version or v1_version
+        if (content_length := int(headers.get(b"content-length", 0))) > self.inference.max_body:
+            raise body_too_large(self.inference.max_body)
+        prefix, _, name, version = route.groups()
+        exchange = Exchange(path, _CODECS[prefix], content_length, respond)
         number = version_number(name, version) if version else None
-        request = Request(name, number, request_id_of(headers), None, False, exchange)
+        request = Request(name, number, request_id_of(headers), exchange)
         if query:
             parameters = dict(parse_qsl(query))
             request.wants_profile = _flag("timings", parameters.get("timings", "false"))
             request.timeout = _timeout(parameters.get("timeout_ms"))
-        if (value := headers.get(b"inference-header-content-length")) is not None:
-            exchange.json_length = _json_length(value)
-        if value := headers.get(b"content-encoding"):
-            exchange.encoding = request_encoding(value.decode("latin-1"))
-        if value := headers.get(b"accept-encoding"):
-            exchange.reply_encoding = reply_encoding(value.decode("latin-1"))
+        if b"inference-header-content-length" in headers:
+            exchange.json_length = _json_length(headers[b"inference-header-content-length"])
+        if b"content-encoding" in headers and (sent := request_encoding(headers[b"content-encoding"])):
+            exchange.decompress = partial(decompress, encoding=sent, limit=self.inference.max_body)
+        if b"accept-encoding" in headers and (wanted := reply_encoding(headers[b"accept-encoding"])):
+            exchange.compress_reply(wanted)
         return request, exchange
 
-    async def serve(self, request: Request, exchange: Exchange, receive: Receive, send: Send) -> None:
-        """Over ASGI."""
+    async def serve(self, path: str, query: str, headers: Headers, receive: Receive, send: Send) -> bool:
+        """A POST over ASGI. False if the path is not an inference route."""
         reply: asyncio.Future[tuple[int, bytes, list[Bytes]]] = asyncio.get_running_loop().create_future()
-        exchange.respond = lambda *parts: reply.set_result(parts)
-
-        async def listen() -> None:
-            body = IncomingBody(self.inference, request, exchange)
-            while (message := await receive())["type"] == "http.request":
-                body.add(message.get("body", b""))
-                if not message.get("more_body"):
-                    body.submit()
-
-        listening = asyncio.create_task(listen())
+        if not (admitted := self.admit(path, query, headers, lambda *parts: reply.set_result(parts))):
+            return False
+        listening = asyncio.create_task(self._listen(IncomingBody(self.inference, *admitted), receive))
         try:
             await asyncio.wait((reply, listening), return_when=asyncio.FIRST_COMPLETED)
         finally:
             listening.cancel()
-            self.inference.cancel(request)
+            self.inference.cancel(admitted[0])
         if reply.done():
             await self._send(send, *reply.result())
+        return True
+
+    async def _listen(self, body: IncomingBody, receive: Receive) -> None:
+        """Ends when the client hangs up."""
+        while (message := await receive())["type"] == "http.request":
+            body.add(message.get("body", b""))
+            if not message.get("more_body"):
+                body.submit()
 
     async def _send(self, send: Send, status: int, head: bytes, pieces: list[Bytes]) -> None:
         headers = [line.split(b": ", 1) for line in head.splitlines() if line]

@@ -21,7 +21,7 @@ class IncomingBody:
         self.received = 0
         self.length = exchange.content_length
         self._inference, self._request, self._exchange = inference, request, exchange
-        self._chunks: list[bytes] = []
+        self._growing = bytearray()  # or else
         self._room: memoryview | None = None
         if self.length > SMALL_BYTES:
             lead = -(exchange.json_length or 0) % ALIGNMENT  # so that the first tensor is aligned
@@ -31,7 +31,7 @@ class IncomingBody:
         if self._room is not None:
             self._room[self.received : self.received + len(chunk)] = chunk
         elif not self._request.finished:
-            self._chunks.append(chunk)
+            self._growing += chunk
         self.count(len(chunk))
 
     def room(self, most: int) -> memoryview:
@@ -48,17 +48,12 @@ class IncomingBody:
                 raise body_too_large(self._inference.max_body)
             self._inference.budget.hold_body(self._request, self.received)
         except (TooLarge, Unavailable) as error:
-            self._room, self._chunks = None, []
+            self._room, self._growing = None, bytearray()
             self._inference.fail(self._request, error)
 
     def submit(self) -> None:
-        if self._room is not None:
-            self._exchange.body = self._room[: self.received]
-        elif self.received <= SMALL_BYTES:
-            self._exchange.body = b"".join(self._chunks)
-        else:
-            self._exchange.chunks = self._chunks
-        self._room, self._chunks = None, []
+        self._exchange.body = memoryview(self._growing) if self._room is None else self._room[: self.received]
+        self._room, self._growing = None, bytearray()
         self._inference.submit(self._request)
 
 

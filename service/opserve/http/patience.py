@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from opserve.errors import BadRequest, OpserveError, TooLarge, Unavailable
+from opserve.errors import BadRequest, OpserveError, TooLarge
 from opserve.http.replies import error_parts
 from opserve.inference.budget import Budget
 from opserve.values import Bytes
@@ -47,46 +47,35 @@ class PatientProtocol(HttpToolsProtocol):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.receiving = False  # between a request's first byte and its last
-        self.in_head = False
-        self._refused = False
+        self.head: list[bytes] = []  # what has arrived of one; empty between heads
+        self.in_body = False
+        self.is_surplus = False
         self.bytes_moved = 0  # since the last inspection
         self.pending_bytes = 0  # of a reply, that the transport has not been given yet
-        self._head_bytes = 0
+        self.head_bytes = 0
         self._unsent = 0
         self._held = 0
-        self._allowance = math.inf
+        self.allowance = math.inf  # the seconds that it may still stall
         self._idle_since = monotonic() - KEEP_ALIVE_SECONDS + self.limits.stall_seconds
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self)
-        self._refused = len(self.connections) > self.limits.connections
+        self.is_surplus = len(self.connections) > self.limits.connections
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.pending_bytes = 0
         self._hold(0)
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
-        if self._refused:
-            return self.refuse(
-                Unavailable("The server has too many connections; try again shortly.", code="overloaded")
-            )
-        self.bytes_moved += len(data)
-        was_in_head = self.in_head
-        self.parse(data)
-        if self.in_head:
-            self._head_bytes = self._head_bytes + len(data) if was_in_head and self._head_bytes else 1
-            if self._head_bytes > MAX_HEAD_BYTES:
-                self.refuse(head_too_large())
-        return None
+    def count_head(self, size: int) -> None:
+        """For data that leaves a head incomplete. The first does not count: it may hold other requests."""
+        self.head_bytes = self.head_bytes + size if self.head_bytes else 1
+        if self.head_bytes > MAX_HEAD_BYTES:
+            self.refuse(head_too_large())
 
-    def parse(self, data: bytes) -> None:
-        super().data_received(data)
-
-    def head_complete(self) -> None:
-        self.in_head, self._head_bytes, self._allowance = False, 0, math.inf
+    def timeout_keep_alive_handler(self) -> None:
+        """`inspect` closes idle connections, whichever way their requests went."""
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -122,20 +111,20 @@ class PatientProtocol(HttpToolsProtocol):
         """Bytes that move buy time, up to the stall limit; so a trickle runs out of it too."""
         unsent = self.transport.get_write_buffer_size()
         moved, self.bytes_moved, self._unsent = self.bytes_moved + abs(self._unsent - unsent), 0, unsent
-        if unsent or (self.receiving and self._awaits_client()):
-            bought = self._allowance + moved / _SLOWEST_BYTES_A_SECOND - elapsed
-            self._allowance, self._idle_since = min(bought, self.limits.stall_seconds), now
-            if self._allowance <= 0:
+        if unsent or ((self.head or self.in_body) and self._awaits_client()):
+            bought = self.allowance + moved / _SLOWEST_BYTES_A_SECOND - elapsed
+            self.allowance, self._idle_since = min(bought, self.limits.stall_seconds), now
+            if self.allowance <= 0:
                 self.transport.abort()
             return
-        self._allowance = math.inf
-        if moved or not (self.cycle is None or self.cycle.response_complete):
+        self.allowance = math.inf
+        if moved or not self.cycle.response_complete:
             self._idle_since = now
-        elif now - self._idle_since > (0 if self._refused else KEEP_ALIVE_SECONDS):
+        elif now - self._idle_since > (0 if self.is_surplus else KEEP_ALIVE_SECONDS):
             self.transport.close()
 
     def _awaits_client(self) -> bool:
-        return not self.flow.read_paused and not (self.cycle and self.cycle.waiting_for_100_continue)
+        return not self.flow.read_paused and not self.cycle.waiting_for_100_continue
 
     def _hold(self, size: int) -> None:
         self.limits.budget.free_bytes += self._held - size

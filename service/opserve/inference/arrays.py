@@ -1,6 +1,7 @@
 """The entry for a caller that has NumPy arrays and can await."""
 
 import asyncio
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from opserve.codecs._compiled import check_arrays
 from opserve.codecs.interface import Interface
 from opserve.errors import OpserveError
 from opserve.inference.entry import Inference
-from opserve.inference.request import Decoded, Request
+from opserve.inference.request import Request
 from opserve.values import Allocate, Values
 
 
@@ -29,7 +30,8 @@ async def infer(
 ) -> Answer:
     """The inputs pass the same checks as a body's. Cancelling the task withdraws the request."""
     caller = _ArrayCaller(inputs, tuple(outputs))
-    request = Request(model, version, request_id, timeout, caller=caller)
+    request = Request(model, version, request_id, caller)
+    request.timeout = timeout
     inference.submit(request)
     try:
         return await caller.answer
@@ -38,6 +40,8 @@ async def infer(
 
 
 class _ArrayCaller:
+    quick_bytes = sys.maxsize
+
     def __init__(self, inputs: Values, outputs: tuple[str, ...]) -> None:
         self.answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self._inputs, self._outputs = inputs, outputs
@@ -45,14 +49,13 @@ class _ArrayCaller:
     def decodes_slowly(self, interface: Interface) -> bool:
         return False
 
-    def decode(self, interface: Interface, allocate: Allocate) -> Decoded:
-        return *check_arrays(interface.compiled, self._inputs, self._outputs), None
+    def decode(self, request: Request, allocate: Allocate) -> None:
+        request.inputs, request.outputs = check_arrays(
+            request.interface.compiled, self._inputs, self._outputs
+        )
 
     def drop_body(self) -> None:
         """It has none."""
-
-    def encodes_slowly(self, output_bytes: int) -> bool:
-        return False
 
     def encode(self, request: Request, outputs: Values) -> Answer:
         return Answer(request.interface.version, {name: outputs[name] for name in request.outputs})

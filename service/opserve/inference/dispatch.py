@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 import math
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
@@ -23,6 +24,8 @@ from opserve.values import LARGE_BYTES, Values
 
 _TIME_TO_STOP_SECONDS = 0.1  # for a run that can stop, before its worker is killed
 _OVERDUE_SECONDS = 0.005  # after which light work no longer waits for a run, but takes another lane
+
+Deliver = Callable[[list[Request]], None]
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +63,6 @@ class Dispatcher:
         self._helpers = 0  # that the worker may use
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
-        self._has_company = False  # whether requests overlapped when a run last ended
-        self._gathering = False
 
     def attach(self, worker: Worker) -> None:
         self._worker, self.killed, self._helpers = worker, False, self._plan.pool_threads - 1
@@ -83,17 +84,17 @@ class Dispatcher:
         if self._timer:
             self._timer.cancel()
 
-    def submit(self, request: Request) -> None:
-        self._scheduler.submit(request)
-        if request.deadline < self._timer_at:
-            self._wake_at(request.deadline)
-        if not self._free or self._gathering:
-            return
-        if self._has_company or self._scheduler.running:  # more may arrive in this same turn of the loop
-            self._gathering = True
-            self._loop.call_soon(self._end_gathering)
-        else:
-            self.advance(request.arrived)
+    def submit(self, requests: list[Request], deliver: Deliver) -> None:
+        """`deliver` gets them back, a few at a time, as they are settled."""
+        self._deliver, scheduler = deliver, self._scheduler
+        for request in requests:
+            try:
+                scheduler.submit(request)
+            except OpserveError as error:
+                scheduler.refuse(request, error)
+            if request.deadline < self._timer_at:
+                self._wake_at(request.deadline)
+        self.advance(monotonic())
 
     def cancel(self, request: Request) -> None:
         self._scheduler.cancel(request)
@@ -112,8 +113,7 @@ class Dispatcher:
             self._dispatch(batch, now)
         if scheduler.settled:
             settled, scheduler.settled = scheduler.settled, []
-            for request in settled:
-                request.deliver(request)
+            self._deliver(settled)
         if self.draining and not scheduler.has_callers:
             self._owner.drained()
 
@@ -128,10 +128,6 @@ class Dispatcher:
 
     def trim(self) -> bool:
         return any(lane.mailbox.pages.trim() for lane in self._free)
-
-    def _end_gathering(self) -> None:
-        self._gathering = False
-        self.advance(monotonic())
 
     def _may_start(self, now: float) -> bool:
         if not self._plan.elastic:
@@ -154,7 +150,7 @@ class Dispatcher:
         if seconds >= LIGHT_SECONDS:
             cores = 1 if plan.elastic else plan.threads_each
             lane.claim = self._cores.claim(self, cores, seconds, now)
-        elif self._has_company:
+        elif len(batch.requests) > 1:
             self._cores.note_crowd(now)
         helpers = self._choose_helpers(lane, now) if plan.elastic and plan.pool_threads > 1 else None
         order = lane.number, batch.outputs, batch.wants_profile, batch.sample_places(lane.number), helpers
@@ -209,18 +205,17 @@ class Dispatcher:
             scheduler.interrupt(batch)
         else:
             scheduler.fail(batch, failure)
-        return self._free_lane(lane, batch)
+        return self._free_lane(lane)
 
     def _finish(self, lane: _Lane, seconds: float, outputs: Values) -> None:
         if batch := lane.batch:  # unless the worker died while they were copied
             if withdrawn := self._scheduler.finish(batch, outputs, seconds):
                 self._owner.change_verdict(withdrawn)
-            self._free_lane(lane, batch)
+            self._free_lane(lane)
 
-    def _free_lane(self, lane: _Lane, batch: Batch) -> None:
+    def _free_lane(self, lane: _Lane) -> None:
         now, claim = monotonic(), lane.claim
         lane.batch = lane.claim = None
-        self._has_company = len(batch.requests) > 1 or self._scheduler.queue.count > 0
         lane.mailbox.pages.trim()  # a busy lane is free at no other time
         if claim:
             self._cores.release(claim, now)

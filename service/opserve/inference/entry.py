@@ -1,10 +1,12 @@
 """The one way in. Every transport submits its requests here, and gets outputs or an error back.
 
-It works through callbacks, because a task for each request would cost more than a small model's run.
+It works through callbacks, because a task for each request would cost more than a small model's run. Each
+step is a short loop over many requests, which the interpreter runs quicker than one long path for each.
 """
 
 import asyncio
 import logging
+from collections import defaultdict
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +15,7 @@ from opserve.errors import OpserveError
 from opserve.inference.budget import Budget
 from opserve.inference.converters import Converters
 from opserve.inference.overload import deadline_exceeded
-from opserve.inference.request import Decoded, Request
+from opserve.inference.request import Request
 from opserve.settings import ModelSettings
 from opserve.values import Array, Values, private_bytes
 
@@ -31,21 +33,13 @@ class Inference:
         self.unknown_model_failures = 0
         self._registry = registry
         self._converters = Converters(registry.cores)
-        self._on_settled = self._deliver  # bound once, not for each request
+        self._loop = asyncio.get_running_loop()
+        self._arrived: list[Request] = []
 
     def submit(self, request: Request) -> None:
-        if request.finished:
-            return
-        request.began = monotonic()
-        version, caller = self._registry.running(request.model, request.number), request.caller
-        if version is None or version.runner is None or caller.decodes_slowly(version.interface):
-            request.task = asyncio.create_task(self._submit_slowly(request))
-            return
-        request.version, request.interface = version, version.interface
-        try:
-            self._enqueue(request, version, caller.decode(version.interface, version.runner.allocate))
-        except Exception as error:
-            self.fail(request, error)
+        if not self._arrived:
+            self._loop.call_soon(self._take_in)
+        self._arrived.append(request)
 
     def cancel(self, request: Request) -> None:
         """The caller has gone."""
@@ -71,42 +65,65 @@ class Inference:
     def allocate(self, request: Request, size: int) -> Array:
         """Memory for a large body. Tensors in it reach the request's worker without a copy."""
         version = self._registry.running(request.model, request.number)
-        return version.runner.allocate(size) if version and version.runner else private_bytes(size)
+        return version.allocate(size) if version else private_bytes(size)
 
-    def _enqueue(self, request: Request, version: "Version", decoded: Decoded) -> None:
+    def _take_in(self) -> None:
+        """All that came in one turn of the event loop, so that it can share a batch."""
+        arrived, self._arrived = self._arrived, []
+        running, now = self._registry.running, monotonic()
+        decoded: defaultdict[Version, list[Request]] = defaultdict(list)
+        for request in arrived:
+            if request.finished:
+                continue
+            request.began, caller = now, request.caller
+            version = running(request.model, request.number)
+            if version is None or caller.decodes_slowly(interface := version.interface):
+                request.task = asyncio.create_task(self._submit_slowly(request))
+                continue
+            request.version, request.interface = version, interface
+            try:
+                caller.decode(request, version.allocate)
+                decoded[version].append(request)
+            except Exception as error:
+                self.fail(request, error)
+            request.arrived = now = monotonic()
+        for version, requests in decoded.items():
+            self._enqueue(version, requests)
+
+    def _enqueue(self, version: "Version", requests: list[Request]) -> None:
         assert version.runner
-        request.inputs, request.outputs, timeout = decoded
-        request.deadline = request.began + _time_allowed(version.settings, request.timeout or timeout)
-        request.deliver, request.dispatcher = self._on_settled, version.runner.dispatcher
-        if request.held_bytes:
-            self.budget.release(request)  # the queue has a limit of its own
-            request.caller.drop_body()
-        request.arrived = monotonic()
-        version.runner.submit(request)
+        longest, dispatcher = version.settings.timeout_ms / 1000, version.runner.dispatcher
+        for request in requests:
+            asked = request.timeout  # which may shorten the model's deadline, not lengthen it
+            request.deadline = request.began + (asked if asked and asked < longest else longest)
+            request.dispatcher = dispatcher
+            if request.held_bytes:
+                self.budget.release(request)  # the queue has a limit of its own
+                request.caller.drop_body()
+        version.runner.submit(requests, self._deliver)
 
     async def _submit_slowly(self, request: Request) -> None:
         """Waits for the model to load, or decodes off the event loop."""
         registry, caller = self._registry, request.caller
         model = registry.models.get(request.model)
-        seconds = _time_allowed(model.settings if model else ModelSettings(), request.timeout)
+        longest = (model.settings if model else ModelSettings()).timeout_ms / 1000
+        seconds = min(request.timeout or longest, longest)
         request.deadline = request.began + seconds
-        decoded = None
         try:
             async with asyncio.timeout(seconds):
                 # The version may be replaced or unloaded while its request is being decoded.
                 while (
                     version := await registry.acquire(request.model, request.number)
-                ) is not request.version or not decoded:
+                ) is not request.version:
                     assert version.runner
                     request.version, request.interface = version, version.interface
                     version.runner.scheduler.check_room(request.held_bytes)
-                    arguments = version.interface, version.runner.allocate
                     if caller.decodes_slowly(version.interface):
-                        decoded = await self._converters.decode(request, caller.decode, *arguments)
+                        await self._converters.decode(request, caller.decode, request, version.allocate)
                     else:
-                        decoded = caller.decode(*arguments)
-            request.task = None
-            self._enqueue(request, version, decoded)
+                        caller.decode(request, version.allocate)
+            request.task, request.arrived = None, monotonic()
+            self._enqueue(version, [request])
         except TimeoutError:
             self.fail(request, deadline_exceeded(seconds))
         except Exception as error:
@@ -115,45 +132,57 @@ class Inference:
             if request.task is asyncio.current_task():
                 request.task = None
 
-    def _deliver(self, request: Request) -> None:
-        outputs, run, caller = request.result, request.run, request.caller
-        request.result = request.dispatcher = None
-        if request.finished:
-            return
-        try:
-            if run is None or not isinstance(outputs, dict):
-                self.fail(request, outputs)
-            # A request's outputs are at most its batch's, so most need no measuring.
-            elif caller.encodes_slowly(run.output_bytes) and caller.encodes_slowly(
-                size := size_in_bytes(outputs)
-            ):
-                self.budget.hold_reply(request, size)
-                request.task = asyncio.create_task(self._answer_slowly(request, outputs))
-            else:
-                self._answer(request, monotonic(), caller.encode(request, outputs))
-        except Exception as error:
-            self.fail(request, error)
+    def _deliver(self, settled: list[Request]) -> None:
+        """Requests of one version."""
+        answers, now = [], monotonic()
+        for request in settled:
+            outputs, run, caller = request.result, request.run, request.caller
+            request.result = None
+            if request.finished:
+                continue
+            try:
+                if run is None or not isinstance(outputs, dict):
+                    self.fail(request, outputs)
+                # A request's outputs are at most its batch's, so most need no measuring.
+                elif run.output_bytes <= caller.quick_bytes or size_in_bytes(outputs) <= caller.quick_bytes:
+                    encoded, began, now = caller.encode(request, outputs), now, monotonic()
+                    answers.append((request, encoded, now - began))
+                else:
+                    self.budget.hold_reply(request, size_in_bytes(outputs))
+                    request.task = asyncio.create_task(self._answer_slowly(request, outputs))
+            except Exception as error:
+                self.fail(request, error)
+        if answers:
+            self._answer(answers, now)
 
     async def _answer_slowly(self, request: Request, outputs: Values) -> None:
         try:
             began = monotonic()
             encoded = await self._converters.encode(request.caller.encode, request, outputs)
             self.budget.release(request)  # the transport answers for it from here
-            self._answer(request, began, encoded)
+            self._answer([(request, encoded, monotonic() - began)], monotonic())
         except Exception as error:
             self.fail(request, error)
         finally:
             request.task = None
 
-    def _answer(self, request: Request, encoding_began: float, encoded: Any) -> None:
-        run, now, arrived = request.run, monotonic(), request.arrived
-        assert run
+    def _answer(self, answers: list[tuple[Request, Any, float]], now: float) -> None:
+        stages, rows = [], 0
+        for request, _, encoding in answers:
+            run = request.run
+            assert run
+            arrived, started = request.arrived, run.started
+            request.stages = own = arrived - request.began, started - arrived, run.ended - started, encoding
+            request.finished = True
+            stages.append(own)
+            rows += request.rows
         assert request.version
-        request.finished = True
-        decode, queue = arrived - request.began, run.started - arrived
-        request.stages = stages = decode, queue, run.ended - run.started, now - encoding_began
-        request.version.statistics.succeeded(stages, request.rows, now)
-        request.caller.succeeded(request, encoded)
+        request.version.statistics.succeeded(stages, rows, now)
+        for request, encoded, _ in answers:
+            try:
+                request.caller.succeeded(request, encoded)
+            except Exception as error:  # the others must still be answered
+                self.fail(request, error)
 
     def _finish(self, request: Request, outcome: str) -> None:
         request.finished = True
@@ -167,9 +196,3 @@ class Inference:
             version.statistics.failed(outcome, now - began)
         else:
             self.unknown_model_failures += 1
-
-
-def _time_allowed(settings: ModelSettings, asked: float | None) -> float:
-    """A request may shorten the model's deadline, not lengthen it."""
-    seconds = settings.timeout_ms / 1000
-    return asked if asked and asked < seconds else seconds

@@ -30,9 +30,9 @@ class Backlog:
             )
 
     def check(self, request: Request, waiting: int, waiting_bytes: int, lanes: int) -> None:
+        spare = ((request.deadline - request.arrived) / _MARGIN - self._per_run) * lanes
         # Whether the cost follows the number of requests or their size is not known.
-        ahead = min(waiting * self._per_request, waiting_bytes * self._per_byte) / lanes
-        if request.arrived + _MARGIN * (ahead + self._per_run) > request.deadline:
+        if waiting * self._per_request > spare and waiting_bytes * self._per_byte > spare:
             raise too_late(request, request.arrived)
 
 

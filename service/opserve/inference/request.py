@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -16,23 +16,20 @@ if TYPE_CHECKING:
     from opserve.inference.splits import Split
     from opserve.models.version import Version
 
-Decoded = tuple[Values, tuple[str, ...], float | None]  # inputs, the outputs' names, and a timeout
-
 
 class Caller(Protocol):
     """A transport's side of one request. It hears `succeeded` or `failed` once, unless it cancels."""
 
+    quick_bytes: int  # larger outputs are encoded on another thread
+
     def decodes_slowly(self, interface: Interface) -> bool:
         """Whether `decode` is to be called on another thread."""
 
-    def decode(self, interface: Interface, allocate: Allocate) -> Decoded:
-        """Called again if the version is replaced meanwhile."""
+    def decode(self, request: "Request", allocate: Allocate) -> None:
+        """Sets `inputs` and `outputs` to suit `request.interface`. Called again if that is replaced."""
 
     def drop_body(self) -> None:
         """A large body has been decoded for the last time."""
-
-    def encodes_slowly(self, output_bytes: int) -> bool:
-        """Whether `encode` is to be called on another thread."""
 
     def encode(self, request: "Request", outputs: Values) -> Any:
         """`outputs` may hold more than `request.outputs` names."""
@@ -59,7 +56,7 @@ class Request:
     # A small model's requests spend their time on attributes.
     __slots__ = (
         *("model", "number", "id", "timeout", "wants_profile", "caller"),
-        *("version", "interface", "dispatcher", "task", "held_bytes", "finished", "stages", "deliver"),
+        *("version", "interface", "dispatcher", "task", "held_bytes", "finished", "stages"),
         *("inputs", "outputs", "began", "arrived", "deadline", "done", "result", "run"),
         *("size", "key", "rows", "length", "queued", "crashes", "split", "whole", "first_row"),
     )
@@ -67,22 +64,21 @@ class Request:
     inputs: Values
     outputs: tuple[str, ...]
     stages: tuple[float, float, float, float]  # seconds, in the order of statistics.STAGES
-    deliver: Callable[["Request"], None]  # called once the scheduler has settled it
+    # The scheduler sets these when it takes the request.
+    size: int
+    rows: int
+    length: int  # if it may be padded, else 0
+    key: Hashable  # None: it runs alone
     first_row: int  # of a part, in its whole
 
     def __init__(
-        self,
-        model: str = "",
-        number: int | None = None,
-        id: bytes = b"",
-        timeout: float | None = None,
-        wants_profile: bool = False,
-        caller: Any = None,
+        self, model: str = "", number: int | None = None, id: bytes = b"", caller: Any = None
     ) -> None:
         """`number` is the version's, or None for the default one."""
         self.model, self.number, self.id = model, number, id
-        self.timeout, self.wants_profile = timeout, wants_profile
         self.caller: Caller = caller
+        self.timeout: float | None = None
+        self.wants_profile = False
 
         # The entry's.
         self.version: Version | None = None
@@ -97,8 +93,6 @@ class Request:
         self.done = self.queued = False
         self.result: Values | OpserveError | None = None
         self.run: Run | None = None
-        self.size = self.length = self.crashes = 0
-        self.rows = 1
-        self.key: Hashable = None  # None: it runs alone
+        self.crashes = 0
         self.split: Split | None = None
         self.whole: Request | None = None

@@ -11,7 +11,7 @@ from typing import Any
 from opserve.errors import OpserveError, Unavailable, WorkerDied
 from opserve.inference.cores import Cores
 from opserve.inference.cost import Cost
-from opserve.inference.dispatch import Dispatcher
+from opserve.inference.dispatch import Deliver, Dispatcher
 from opserve.inference.request import Request
 from opserve.inference.scheduler import Scheduler
 from opserve.inference.statistics import Statistics
@@ -55,13 +55,14 @@ class Runner:
         self._attach(loaded.worker)
         self.life = asyncio.create_task(self._live())
 
-    def submit(self, request: Request) -> None:
-        if self.fault:
-            raise Unavailable(
-                f"The model's worker could not be restarted: {self.fault.message}", code="not_ready"
-            )
-        self.last_used = request.arrived
-        self.dispatcher.submit(request)
+    def submit(self, requests: list[Request], deliver: Deliver) -> None:
+        self.last_used = requests[-1].arrived
+        if self.fault is None:
+            return self.dispatcher.submit(requests, deliver)
+        message = f"The model's worker could not be restarted: {self.fault.message}"
+        for request in requests:
+            request.result, request.done = Unavailable(message, code="not_ready"), True
+        return deliver(requests)
 
     def allocate(self, size: int) -> Array:
         """Memory that its worker can read. Any thread may ask."""

@@ -80,6 +80,9 @@ class Scheduler:
                 self._backlog.check(request, queue.count, queue.size, len(self.running) or 1)
         self._enqueue(request)
 
+    def refuse(self, request: Request, error: OpserveError) -> None:
+        self._settle(request, error)
+
     def take(self, now: float) -> Batch | None:
         """The next batch for a free worker."""
         # A request that was present at a crash runs with no other, so that the next crash has one suspect.

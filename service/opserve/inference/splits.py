@@ -25,10 +25,11 @@ class Split:
 
     def cut(self, whole: Request, rows: int) -> Request:
         start, self.rows_given = self.rows_given, min(self._rows, self.rows_given + rows)
-        part = Request(wants_profile=whole.wants_profile and not start)
+        part = Request()
+        part.wants_profile = whole.wants_profile and not start
         part.whole, part.outputs, part.length, part.first_row = whole, whole.outputs, whole.length, start
         part.inputs = cut_inputs(self._verdict, whole.inputs, start, self.rows_given, 0)
-        part.rows = self.rows_given - start
+        part.key, part.rows = whole.key, self.rows_given - start
         part.size = whole.size * part.rows // self._rows
         self.parts.append(part)
         return part

@@ -44,12 +44,13 @@ class Statistics:
         """Since the epoch; 0 if there was none."""
         return int(1000 * (time.time() - time.monotonic() + self._last_success)) if self._last_success else 0
 
-    def succeeded(self, stages: tuple[float, ...], rows: int, now: float) -> None:
+    def succeeded(self, stages: list[tuple[float, float, float, float]], rows: int, now: float) -> None:
+        """Several requests: the stages of each, and the rows of all."""
         if self._tables is None:
             self._tables = _BOUNDS, self.stage_buckets, self.stage_seconds, np.empty((WINDOW, len(STAGES)))
         count_stages(self._tables, stages, self._in_window)
-        self._in_window += 1
-        self.successes += 1
+        self._in_window += len(stages)
+        self.successes += len(stages)
         self.rows += rows
         self._last_success = now
 

@@ -21,6 +21,7 @@ from opserve.settings import ModelSettings
 from opserve.signature import Signature
 from opserve.store.store import Store
 from opserve.supervisor.workshop import MODEL_FILE, Loaded, Workshop
+from opserve.values import Array, private_bytes
 
 _RETRY_SECONDS = 1, 60  # the first and the longest pause before a failed load is tried again
 
@@ -71,6 +72,11 @@ class Version:
     @property
     def signature(self) -> Signature:
         return Signature.from_json(self.info) if "inputs" in self.info else Signature()
+
+    def allocate(self, size: int) -> Array:
+        """Memory that its worker can read, if it has one. Any thread may ask."""
+        runner = self.runner
+        return runner.allocate(size) if runner else private_bytes(size)
 
     async def start(self) -> None:
         """Loads it, unless it is loaded. All who ask meanwhile share the one attempt."""
