@@ -2,7 +2,10 @@
 
 import mmap
 import re
+from functools import partial
+from types import SimpleNamespace
 
+import httptools
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -85,23 +88,60 @@ def test_count_stages(requests):
     tables = bounds, np.zeros((2, 4), np.int64), np.zeros(2), np.zeros((3, 2))
     _, buckets, totals, recent = expected = [table.copy() for table in tables]
     for turn, stages in enumerate(requests):
-        _compiled.count_stages(tables, stages, turn)
         buckets[[0, 1], np.searchsorted(bounds, stages)] += 1
         totals += stages
         recent[turn % 3] = stages
+    _compiled.count_stages(tables, requests[:2], 0)
+    _compiled.count_stages(tables, requests[2:], 2)
     assert [table.tolist() for table in tables] == [table.tolist() for table in expected]
 
 
-FIELD_TEXT = st.text("aAzZ@[ \t\xc9", max_size=3).map(lambda text: text.encode("latin-1"))
+FIELDS = st.lists(
+    st.tuples(st.text("aAzZ-", min_size=1, max_size=3), st.text("aZ@[ \t\xc9", max_size=3)), max_size=5
+)
 
 
-@given(st.lists(st.tuples(FIELD_TEXT, FIELD_TEXT), max_size=5), st.integers(-1, 1))
-def test_index_fields(pairs, spare):
-    fields = []
-    for name, value in pairs:
-        _compiled.add_field(fields, name, value)
-    expected = {name.lower(): value.rstrip(b" \t") for name, value in pairs}
-    assert _compiled.index_fields(fields, sum(map(len, fields)) + spare) == (None if spare < 0 else expected)
+def usual_head(line, fields=(), limit=1000):
+    """What is read of a request that llhttp gets byte by byte."""
+    head, found = [b"left over"], []
+    parser = httptools.HttpRequestParser(
+        SimpleNamespace(
+            on_message_begin=partial(_compiled.begin_head, head),
+            on_url=partial(_compiled.add_url, head),
+            on_header=partial(_compiled.add_field, head),
+            on_headers_complete=lambda: found.append(_compiled.read_usual_head(head, parser, limit)),
+        )
+    )
+    text = "".join([line, "\r\n", *(f"{name}: {value}\r\n" for name, value in fields), "\r\n"])
+    for byte in text.encode("latin-1"):
+        parser.feed_data(bytes([byte]))
+    return found[0]
+
+
+@given(FIELDS, st.integers(-1, 1))
+def test_read_usual_head(fields, spare):
+    fields = [("x", "x"), *((name, "x" + value) for name, value in fields)]
+    size = len("/a?b=%20") + sum(len(name + value) for name, value in fields)
+    headers = {name.lower().encode(): value.rstrip(" \t").encode("latin-1") for name, value in fields}
+    expected = None if spare < 0 else ("/a", "b=%20", headers)
+    assert usual_head("POST /a?b=%20 HTTP/1.1", fields, size + spare) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "field"),
+    [
+        ("GET /a HTTP/1.1", ("a", "b")),
+        ("POST /a HTTP/1.0", ("Connection", "keep-alive")),
+        ("POST /%61 HTTP/1.1", ("a", "b")),
+        ("POST /a?b#c HTTP/1.1", ("a", "b")),
+        ("POST /a HTTP/1.1", ("Connection", "close")),
+        ("POST /a HTTP/1.1", ("Expect", "100-continue")),
+        ("POST /a HTTP/1.1", ("Transfer-Encoding", "chunked")),
+        ("POST /a HTTP/1.1", ("Upgrade", "h2c")),
+    ],
+)
+def test_any_other_head_is_left_to_uvicorn(line, field):
+    assert usual_head(line, [field]) is None
 
 
 def test_is_safe_id():

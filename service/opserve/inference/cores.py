@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
+from opserve.inference.lingering import LingeringLoop
+
 LIGHT_SECONDS = 3e-4  # a shorter run is over before it could have been given a turn
 _MUCH_LONGER = 8
 _PEAK_SECONDS = 0.005  # the gap between one caller's requests, which must not look like a free core
@@ -31,6 +33,7 @@ class Cores:
     def __init__(self, total: int) -> None:
         self.total = total
         self.conversions = 0  # large bodies that are being decoded or encoded
+        self.lingering = LingeringLoop(total)
         self._claims: list[Claim] = []
         self._claimed = 0
         self._waiting: dict[User, None] = {}  # in order

@@ -152,6 +152,8 @@ class Dispatcher:
             lane.claim = self._cores.claim(self, cores, seconds, now)
         elif len(batch.requests) > 1:
             self._cores.note_crowd(now)
+        else:
+            self._cores.lingering.note_run(now)
         helpers = self._choose_helpers(lane, now) if plan.elastic and plan.pool_threads > 1 else None
         order = lane.number, batch.outputs, batch.wants_profile, batch.sample_places(lane.number), helpers
         try:
