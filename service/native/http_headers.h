@@ -10,7 +10,8 @@
 namespace opserve {
 
 inline py::object begin_head(py::handle head) {
-  if (PyList_SetSlice(head.ptr(), 0, PY_SSIZE_T_MAX, nullptr) || PyList_Append(head.ptr(), bytes_of("").ptr())) {
+  if (PyList_SetSlice(head.ptr(), 0, PY_SSIZE_T_MAX, nullptr) ||
+      PyList_Append(head.ptr(), bytes_of("").ptr())) {
     throw py::error_already_set();
   }
   return py::none();
@@ -35,8 +36,11 @@ inline bool is_lasting_post(py::handle parser) {
   static const py::handle method = PyUnicode_InternFromString("get_method"),
                           version = PyUnicode_InternFromString("get_http_version"),
                           keep_alive = PyUnicode_InternFromString("should_keep_alive");
-  const auto ask = [&](py::handle name) { return owned(PyObject_CallMethodNoArgs(parser.ptr(), name.ptr())); };
-  return text_of(ask(method)) == "POST" && text_of(ask(version)) == "1.1" && ask(keep_alive).is(py::bool_(true));
+  const auto ask = [&](py::handle name) {
+    return owned(PyObject_CallMethodNoArgs(parser.ptr(), name.ptr()));
+  };
+  return text_of(ask(method)) == "POST" && text_of(ask(version)) == "1.1" &&
+         ask(keep_alive).is(py::bool_(true));
 }
 
 inline py::object read_usual_head(py::handle head, py::handle parser, py::handle limit) {
