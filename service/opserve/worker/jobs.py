@@ -52,7 +52,8 @@ def work(descriptors: list[int]) -> None:
     assignment: Assignment = channel.receive()
     channel.send(os.getpid())
     job = assignment.job
-    _limit_memory(assignment.memory_bytes + _stack_bytes(len(shared) // 2))
+    limit = _data_bytes() + assignment.memory_bytes
+    _limit_memory(limit)
     try:
         if not isinstance(job, LoadModel):
             channel.send(Done(_do(job, channel)))
@@ -66,6 +67,7 @@ def work(descriptors: list[int]) -> None:
         Mailbox(socket.socket(fileno=bell), memory, arena)
         for bell, memory in zip(shared[1::2], shared[2::2], strict=True)
     ]
+    _limit_memory(limit + _stack_bytes(model.report.plan.instances))
     channel.send(Done(model.report))
     serve(model, mailboxes[: model.report.plan.instances], channel)
 
@@ -105,10 +107,13 @@ def _stack_bytes(lanes: int) -> int:
     return lanes * (8 << 20 if size == resource.RLIM_INFINITY else size)
 
 
-def _limit_memory(allowance: int) -> None:
-    """The runtime's own limit misses weights, constant folding and strings."""
+def _data_bytes() -> int:
     found = re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())
-    limit = allowance + (int(found[1]) << 10 if found else 0)
+    return int(found[1]) * 1024 if found else 0
+
+
+def _limit_memory(limit: int) -> None:
+    """The runtime's own limit misses weights, constant folding and strings."""
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     resource.setrlimit(
         resource.RLIMIT_DATA, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard)
