@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import mmap
 import os
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +14,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from opserve.errors import TooLarge
 from opserve.ipc.arena import Arena
+from opserve.ipc.mailbox import Mailbox
 from opserve.ipc.pages import create_memory
 from support.models import parse
 from support.raw_http import Connection, request_bytes
@@ -147,6 +151,32 @@ def test_shared_memory_is_reused_and_then_given_back(start_server):
             tensor_bytes(connection.send(request).reply())
         assert 2 * len(request) < shared_bytes(server) < 5 * len(request)
         wait_for(lambda: shared_bytes(server) < len(request) / 2)
+
+
+@pytest.mark.parametrize("fate", ["invalid", "refused", "abandoned"])
+def test_the_memory_of_a_request_that_fails_is_given_back(start_server, fate):
+    server = start_server("--max-body-mb", 32)
+    server.upload("whole", WHOLE, batching="off")
+    path = "/models/whole/infer" + "?timeout_ms=100" * (fate == "refused")
+    name = b"z" if fate == "invalid" else b"x"
+    request = request_bytes(path, b'{"inputs":{"%b":[1%b]}}' % (name, b",1" * 6_000_000))
+
+    def call(_):
+        with Connection(server) as connection:
+            connection.send(request)
+            return fate == "abandoned" or connection.reply().status != 200
+
+    with ThreadPoolExecutor(8) as pool:
+        assert any(list(pool.map(call, range(16))))
+    wait_for(lambda: shared_bytes(server) <= 20 << 20)  # each of five regions may keep 4 MiB
+
+
+def test_tensors_that_do_not_fit_a_lane_touch_none_of_its_memory():
+    memory = create_memory("test", 1 << 20, parts=2)
+    with socket.socket() as bell, pytest.raises(TooLarge):
+        Mailbox(bell, memory, mmap.mmap(-1, 1)).send(None, {"a": values(200_000), "b": values(200_000)})
+    assert os.fstat(memory).st_blocks == 0
+    os.close(memory)
 
 
 @given(st.lists(st.integers(0, 300_000) | st.sampled_from(["drop", "trim"]), max_size=40), st.randoms())

@@ -41,12 +41,17 @@ class Converters:
             if request.finished:
                 self._patience.hung_up(request, monotonic())
             raise
+        finally:
+            del turn  # as in `_convert`
         return await self._convert(function, arguments)
 
     async def _convert(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         work = self._threads.submit(function, *arguments)
         work.add_done_callback(self._hear_thread)  # a thread goes on even if its caller has gone
-        return await asyncio.wrap_future(work)
+        try:
+            return await asyncio.wrap_future(work)
+        finally:
+            del work  # its error refers to this frame, and that cycle would keep the body in memory
 
     def _hear_thread(self, _: Future[Any]) -> None:
         if not self._loop.is_closed():

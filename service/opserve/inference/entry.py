@@ -46,8 +46,9 @@ class Inference:
         if request.finished:
             return
         self._finish(request, "cancelled")
-        if request.task:
-            request.task.cancel()
+        if task := request.task:
+            request.task = None  # a task that has not begun would not clear it, and so keep the body
+            task.cancel()
         if request.dispatcher and not request.done:
             request.dispatcher.cancel(request)
 

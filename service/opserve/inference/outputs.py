@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from opserve.inference.batches import Batch
 from opserve.values import Allocate, Array, Values, empty_array
 
 _COPIED_ON_THE_LOOP = 2 << 20
+_COPIERS = ThreadPoolExecutor(thread_name_prefix="copy")  # the loop's own threads may all wait for the store
 
 
 def keep_small(outputs: Values) -> Values:
@@ -25,14 +27,13 @@ def keep_large(batch: Batch, outputs: Values, allocate: Allocate, then: Callable
             kept[name] = empty_array(value.shape, value.dtype, allocate) if place is None else place
             copies.append((kept[name], value))
     if batch.run.output_bytes <= _COPIED_ON_THE_LOOP:
-        _copy(copies)
-        then(kept)
+        then(_copy(copies, kept))
     else:
-        asyncio.get_running_loop().run_in_executor(None, _copy, copies).add_done_callback(
-            lambda _: then(kept)
-        )
+        copying = asyncio.get_running_loop().run_in_executor(_COPIERS, _copy, copies, kept)
+        copying.add_done_callback(lambda copied: then(copied.result()))
 
 
-def _copy(pairs: list[tuple[Array, Array]]) -> None:
+def _copy(pairs: list[tuple[Array, Array]], kept: Values) -> Values:
     for place, value in pairs:
         place[...] = value
+    return kept

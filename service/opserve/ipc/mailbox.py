@@ -49,7 +49,7 @@ class Mailbox:
     def send(self, note: Any, values: Values) -> None:
         """An array that lies in the arena stays there, so it must live until the answer has come."""
         memory, at = self._memory, self._start
-        placed, others = [], {}
+        placed, others, copies = [], {}, []
         for name, value in values.items():
             kind = type(value)
             if (kind is not np.ndarray and kind is not _Rows) or value.dtype.hasobject:
@@ -60,12 +60,13 @@ class Mailbox:
             if may_stay and self._arena and (offset := self._arena.offset_of(value)) is not None:
                 placed.append((name, datatype, value.shape, True, offset))
                 continue
-            self._check_room(at + size)
-            copy_rows(value.arrays if kind is _Rows else [value], memory, at)
+            copies.append((value.arrays if kind is _Rows else [value], at))
             placed.append((name, datatype, value.shape, False, at))
             at += size + -size % ALIGNMENT
         letter = pickle.dumps((note, placed, others))
-        self._check_room(end := at + len(letter))
+        self._check_room(end := at + len(letter))  # first, since nobody would trim the pages of a refusal
+        for arrays, start in copies:
+            copy_rows(arrays, memory, start)
         memory[at:end] = letter
         self.bell.send(_RING.pack(at, end))
 
