@@ -24,14 +24,14 @@ LANES, ROW = 2, np.zeros((1, 16), "f")
 class Flood:
     """A run takes `fixed + per_row * rows` seconds, give or take a tenth, or until its callers have gone."""
 
-    def __init__(self, fixed, per_row, merges=True):
+    def __init__(self, fixed, per_row, merges=True, rows=1):
         verdict = Verdict(merges, "", batched_inputs=frozenset({"x"}))
         # As in a trial on made-up input, the first measurement is far too low.
         cost = Cost((fixed + per_row) / 4, ROW.nbytes)
-        self.scheduler = Scheduler(verdict, ModelSettings(), cost, "x", sheds=True)
+        self.scheduler = Scheduler(verdict, ModelSettings(), cost, "x", sheds=True, instances=LANES)
         self.fixed, self.per_row, self.random = fixed, per_row, random.Random(0)
         self.events, self.order, self.now = [], itertools.count(), 0.0
-        self.outcomes, self.stopped_runs = [], 0
+        self.outcomes, self.stopped_runs, self.rows = [], 0, rows
 
     def at(self, moment, action, *arguments):
         heapq.heappush(self.events, (moment, next(self.order), action, arguments))
@@ -50,9 +50,9 @@ class Flood:
         )
         return {what: count / (seconds * 0.8) for what, count in counted.items()}
 
-    def arrive(self, deadline, patience):
+    def arrive(self, deadline, patience, x=None):
         request = Request()
-        request.inputs, request.outputs = {"x": ROW}, ("y",)
+        request.inputs, request.outputs = {"x": ROW.repeat(self.rows, 0) if x is None else x}, ("y",)
         request.began = request.arrived = self.now
         request.deadline = self.now + deadline
         try:
@@ -91,6 +91,7 @@ MODELS = {  # the cost, and the rate with batches that suit a wait of one second
     "slow": ((0, 0.3), LANES / 0.3),
     "partly fixed": ((0.01, 0.02), LANES * 8 / 0.17),
     "mostly fixed": ((0.1, 0.01), LANES * 15 / 0.25),
+    "split": ((0, 0.01, True, 30), LANES / 0.3),
     "not merged": ((0.06, 0, False), LANES / 0.06),
 }
 
@@ -113,7 +114,7 @@ def test_most_of_what_cannot_be_served_is_refused_at_once_and_no_run_is_wasted(m
     flood = Flood(*cost)
     rates = flood.play(10 * capacity, 20, deadline=1)
     assert rates["refused at once"] > 8 * capacity
-    assert flood.stopped_runs <= 2
+    assert flood.stopped_runs <= (5 if model == "split" else 2)  # a split takes six runs
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -131,6 +132,24 @@ def test_a_patient_caller_among_impatient_ones_is_answered():
     flood.at(5, lambda: waited.append(max(flood.scheduler.queue, key=lambda request: request.began)))
     flood.play(300, 20, patience=1)
     assert waited[0].run.ended < 8
+
+
+@pytest.mark.parametrize("bulk", [[(1000, 16)] * 2, [(1, 17)] * 800], ids=["one large", "another shape"])
+def test_work_that_a_request_would_overtake_does_not_get_it_refused(bulk):
+    flood = Flood(0, 0.01)
+    for shape in bulk:
+        flood.at(0, flood.arrive, 60, None, np.zeros(shape, "f"))
+    assert set(flood.play(5, 3, deadline=1)) == {"answered"}
+
+
+@pytest.mark.parametrize("slow_runs", [1, 3])
+def test_a_size_whose_runs_were_held_up_is_not_refused_for_ever(slow_runs):
+    cost = Cost()
+    for _ in range(slow_runs):
+        cost.record(1, 400)
+    for _ in range(1 if slow_runs == 1 else 4100):
+        cost.record(0.01, 100)
+    assert cost.least_seconds(400) == pytest.approx(0.04)
 
 
 def test_a_request_that_cannot_be_served_in_time_gets_503_but_one_that_is_alone_gets_its_try(faulty):

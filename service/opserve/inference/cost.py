@@ -3,6 +3,9 @@
 import math
 from collections import deque
 
+_RUNS_TO_TRUST = 3
+_TRUSTED_FOR_RUNS = 40  # of their own length, so that a size which is being refused gets another try
+
 
 class Cost:
     def __init__(self, seconds: float = 0, size: int = 0) -> None:
@@ -11,6 +14,8 @@ class Cost:
         self._recent: deque[float] = deque(maxlen=4)
         self._smallest = math.inf
         self._by_size: dict[int, deque[tuple[float, int]]] = {}
+        self._trusted_until: dict[int, float] = {}
+        self._clock = 0.0  # the time of all runs so far
         self.record(seconds, size)
 
     def record(self, seconds: float, size: int) -> None:
@@ -38,12 +43,18 @@ class Cost:
         nearest = wanted if wanted in self._by_size else min(self._by_size, key=lambda c: abs(c - wanted))
         runs = sorted(self._by_size[nearest])
         seconds, measured_size = runs[(len(runs) - 1) // 2]
-        return seconds * min(1, size / measured_size)
+        seconds *= min(1, size / measured_size)
+        if len(runs) >= _RUNS_TO_TRUST and self._clock < self._trusted_until[nearest]:
+            return seconds
+        return min(seconds, self.seconds(size))  # those runs may have been held up
 
     def _note(self, seconds: float, size: int) -> None:
-        if (runs := self._by_size.get(size_class := _size_class(size))) is None:
-            runs = self._by_size[size_class] = deque(maxlen=5)
-        runs.append((seconds, size))
+        size_class = _size_class(size)
+        if self._clock >= self._trusted_until.get(size_class, 0):
+            self._by_size[size_class] = deque(maxlen=5)
+        self._by_size[size_class].append((seconds, size))
+        self._clock += seconds
+        self._trusted_until[size_class] = self._clock + _TRUSTED_FOR_RUNS * seconds
 
 
 def _size_class(size: int) -> int:

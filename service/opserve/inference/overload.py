@@ -29,11 +29,11 @@ class Backlog:
                 sorted(column)[middle] for column in zip(*self._runs, strict=True)
             )
 
-    def check(self, request: Request, waiting: int, waiting_bytes: int, lanes: int) -> None:
+    def is_too_long(self, request: Request, count: float, size: float, lanes: int) -> bool:
+        """Whether that many requests, of that size in all, would take up its time."""
         spare = ((request.deadline - request.arrived) / _MARGIN - self._per_run) * lanes
         # Whether the cost follows the number of requests or their size is not known.
-        if waiting * self._per_request > spare and waiting_bytes * self._per_byte > spare:
-            raise too_late(request, request.arrived)
+        return count * self._per_request > spare and size * self._per_byte > spare
 
 
 class Patience:

@@ -32,6 +32,13 @@ class Queue:
         self.count -= 1
         self.size -= request.size
 
+    def ahead_of(self, key: Hashable, most_rows: float) -> tuple[float, float]:
+        """About how many requests and bytes go before a new one, which overtakes any with more rows."""
+        own = [request.size for request in self.groups.get(key, ()) if request.rows <= most_rows]
+        # While those are served, every other group gets as many turns.
+        others = sum(min(len(group), len(own)) for other, group in self.groups.items() if other != key)
+        return len(own) + others, sum(own) * (1 + others / (len(own) or 1))
+
     def draw(self, key: Hashable, rows: int, due: float, fresh: float | None) -> list[Request]:
         """A group's first request, and as many after it as fit in `rows` and can wait until `due`.
 

@@ -46,7 +46,13 @@ class Runner:
         free = (p.name for p in self.report.signature.inputs if p.shape and type(p.shape[0]) is not int)
         cost, capacity = Cost(plan.run_seconds, plan.run_bytes), loaded.worker.lanes[0].capacity
         self.scheduler = Scheduler(
-            plan.verdict, loaded.settings, cost, next(free, None), capacity, sheds=True
+            plan.verdict,
+            loaded.settings,
+            cost,
+            next(free, None),
+            capacity,
+            sheds=True,
+            instances=plan.instances,
         )
         self.scheduler.allocate = self.allocate
         self.dispatcher = Dispatcher(self, self.scheduler, plan, cores)

@@ -35,6 +35,7 @@ class Scheduler:
         max_output_bytes: int = 1 << 40,
         *,
         sheds: bool = False,
+        instances: int = 1,
     ) -> None:
         """`row_input` is the input whose first axis counts the rows of a request that runs alone.
 
@@ -53,6 +54,7 @@ class Scheduler:
         self._row_input = row_input
         self._max_output_bytes = max_output_bytes
         self._sheds = sheds
+        self._instances = instances
         self._batch_size = BatchSize(cost)
         self._backlog = Backlog()
 
@@ -74,11 +76,12 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         request.size, queue = size_in_bytes(request.inputs), self.queue
+        self._classify(request)
         if queue.count:
             self.check_room(request.size)
-            if self._sheds:
-                self._backlog.check(request, queue.count, queue.size, len(self.running) or 1)
-        self._enqueue(request)
+            if self._sheds and self._would_be_late(request):
+                raise too_late(request, request.arrived)
+        queue.add(request)
 
     def refuse(self, request: Request, error: OpserveError) -> None:
         self._settle(request, error)
@@ -155,7 +158,8 @@ class Scheduler:
         self.retries = deque([request] for requests in self.retries for request in requests)
         for request in sorted(self.queue, key=lambda request: request.arrived):
             self._withdraw(request)
-            self._enqueue(request)
+            self._classify(request)
+            self.queue.add(request)
 
     def cancel(self, request: Request) -> None:
         request.done = True
@@ -196,7 +200,7 @@ class Scheduler:
         lists = (self.queue, *self.retries, *(batch.requests for batch in self.running))
         return (each.whole or each for requests in lists for each in requests if not each.done)
 
-    def _enqueue(self, request: Request) -> None:
+    def _classify(self, request: Request) -> None:
         if self.verdict.enabled:
             request.key, request.rows, request.length = merge_key(self.verdict, request.inputs)
         else:
@@ -204,7 +208,16 @@ class Scheduler:
         if request.key is None:
             shape = getattr(request.inputs.get(self._row_input or ""), "shape", ())
             request.rows = shape[0] if shape else 1
-        self.queue.add(request)
+
+    def _would_be_late(self, request: Request) -> bool:
+        queue, lanes, is_too_long = self.queue, len(self.running) or 1, self._backlog.is_too_long
+        if not is_too_long(request, queue.count + 1, queue.size + request.size, lanes):  # quicker to tell
+            return False
+        rows = math.inf if request.key is None else self._row_limit(request, math.inf)[0]
+        count, size = queue.ahead_of(request.key, max(rows, request.rows))
+        if count and request.rows > rows:  # it takes several runs itself
+            count, size = count + 1, size + request.size
+        return is_too_long(request, count, size, lanes)
 
     def _withdraw(self, request: Request) -> None:
         if request.queued:
@@ -251,22 +264,34 @@ class Scheduler:
             first, fresh = group[-1], now - self.patience.usual / 2
         allowed = first.deadline - first.began if fresh is None else self.patience.usual
         rows, limit = (first.rows, 0) if first.key is None else self._row_limit(first, allowed)
-        due = -math.inf
+        due, turns = -math.inf, 1
+        if is_split := first.rows > rows or first.split:
+            first = self._next_to_split(first, rows, now)
+            turns = math.ceil(_rows_left(first) / rows / self._instances)
         if self._sheds and (self.queue.count > 1 or self.running):
             share = min(len(group), rows / first.rows) if first.key is not None else 1
-            due = now + _RUN_MARGIN * self.cost.least_seconds(int(first.size * share))
+            due = now + _RUN_MARGIN * turns * self.cost.least_seconds(int(first.size * share))
             if first.deadline < due and any(other is not first for other in self._live_requests()):
                 self._settle(first, too_late(first, now))
                 return None
-        if first.rows > rows or first.split:
-            drawn = [self._draw_part(first, rows)]
-        else:
-            drawn = self.queue.draw(first.key, rows, due, fresh)
+        drawn = [self._draw_part(first, rows)] if is_split else self.queue.draw(first.key, rows, due, fresh)
         batch = self._start(drawn, now)
         batch.left_backlog = first.key is None or self.queue.count > 0
         if batch.run.rows + first.rows > rows and (batch.run.rows == rows or first.key in self.queue.groups):
             batch.full_at = limit
         return batch
+
+    def _next_to_split(self, first: Request, rows: int, now: float) -> Request:
+        """The large request that is nearest its end gets this turn. With equal shares, all would be late."""
+
+        def rank(request: Request) -> tuple[bool, int, float]:
+            return not request.split and self._will_leave(request, now), _rows_left(request), request.began
+
+        self.queue.remove(first)
+        self.queue.add(first)
+        return min(
+            (each for each in self.queue.groups[first.key] if each.rows > rows or each.split), key=rank
+        )
 
     def _draw_part(self, request: Request, rows: int) -> Request:
         self.queue.remove(request)
@@ -330,6 +355,10 @@ class Scheduler:
             assert run
             run.ended, run.output_bytes = part.run.ended, split.output_bytes
             self._settle(request, split.outputs, run)
+
+
+def _rows_left(request: Request) -> int:
+    return request.rows - request.split.rows_given if request.split else request.rows
 
 
 def _outputs_too_large(limit: int) -> TooLarge:
