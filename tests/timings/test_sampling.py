@@ -128,6 +128,18 @@ def test_samples_take_the_budgets_share_of_the_time(cost):
     assert (samples - FIRST_RUNS) * cost / seconds == pytest.approx(BUDGET, rel=0.1)
 
 
+def test_models_in_use_divide_the_budget():
+    budgets, seconds, cost, samples = [SamplingBudget() for _ in range(10)], 1000, 0.002, 0
+    for budget in budgets:
+        budget.sharers = len(budgets)
+        for now in np.arange(0, seconds, 0.05):
+            if budget.due(now):
+                budget.spend(now)
+                budget.record_cost(cost)
+                samples += 1
+    assert (samples - len(budgets) * FIRST_RUNS) * cost / seconds == pytest.approx(BUDGET, rel=0.1)
+
+
 def test_profiles_that_callers_ask_for_do_not_stop_the_sampling():
     budget = SamplingBudget()
     for _ in range(10_000):

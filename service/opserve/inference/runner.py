@@ -16,7 +16,7 @@ from opserve.inference.request import Request
 from opserve.inference.scheduler import Scheduler
 from opserve.inference.statistics import Statistics
 from opserve.ipc.merging import Verdict
-from opserve.ipc.messages import Plan, RestartSampling, TrialsBegin
+from opserve.ipc.messages import Plan, RestartSampling, ShareSampling, TrialsBegin
 from opserve.run_profile import RunProfile
 from opserve.settings import ModelSettings
 from opserve.supervisor.handle import Worker, describe_exit
@@ -95,8 +95,13 @@ class Runner:
     def restart_sampling(self) -> None:
         self.worker.send(RestartSampling())
 
+    def share_sampling(self, models: int) -> None:
+        if models != self._sampling_sharers:
+            self._sampling_sharers = models
+            self.worker.send(ShareSampling(models))
+
     def _attach(self, worker: Worker) -> None:
-        self.worker, self._probing = worker, False
+        self.worker, self._probing, self._sampling_sharers = worker, False, 1
         self.dispatcher.attach(worker)
 
     def _detach(self) -> None:

@@ -150,5 +150,10 @@ class AllowHelpers:
 
 
 @dataclass(frozen=True)
+class ShareSampling:
+    models: int  # that are in use, and so divide the time that profiling may take
+
+
+@dataclass(frozen=True)
 class RestartSampling:
     """The timings were reset."""

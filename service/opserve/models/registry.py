@@ -256,6 +256,7 @@ class Registry:
                     [n for n, m in self.models.items() if m.worth_retrying and not self.lock(n).locked()]
                 )
                 self._stop_idle_versions()
+                self._share_sampling()
 
     async def _trim_memory(self) -> None:
         while True:
@@ -263,6 +264,12 @@ class Registry:
             for runner in list(self._loaded):
                 with self._surviving():
                     await runner.trim()
+
+    def _share_sampling(self) -> None:
+        since = monotonic() - POLL_SECONDS
+        in_use = [runner for runner in self._loaded if runner.last_used > since]
+        for runner in in_use:
+            runner.share_sampling(len(in_use))
 
     def _stop_idle_versions(self) -> None:
         cutoff = monotonic() - self.settings.idle_unload_s

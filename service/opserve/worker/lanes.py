@@ -13,7 +13,7 @@ from opserve.errors import BadRequest, OpserveError
 from opserve.ipc.channel import Channel
 from opserve.ipc.mailbox import Mailbox
 from opserve.ipc.merging import Place, Verdict, cut_inputs, cut_outputs, misshapen_output
-from opserve.ipc.messages import AllowHelpers, RestartSampling, StopRun, TrialsBegin
+from opserve.ipc.messages import AllowHelpers, RestartSampling, ShareSampling, StopRun, TrialsBegin
 from opserve.values import Values
 from opserve.worker.comparison import differing_output
 from opserve.worker.helpers import Helpers
@@ -42,6 +42,8 @@ def serve(model: LoadedModel, mailboxes: list[Mailbox], channel: Channel) -> Non
                 lanes[index].stop(number)
             case AllowHelpers(count):
                 helpers.allow(count)
+            case ShareSampling(models):
+                model.profiler.share_budget(models)
             case RestartSampling():
                 model.profiler.restart()
             case Verdict() as verdict:

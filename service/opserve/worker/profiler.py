@@ -87,6 +87,9 @@ class Profiler:
         """
         return (self._budget.due(now) or not self._primed) and self.unavailable is None
 
+    def share_budget(self, models: int) -> None:
+        self._budget.sharers = models
+
     def restart(self) -> None:
         """Samples the next runs at once, as for a new model."""
         self._budget.restart()

@@ -17,6 +17,7 @@ class SamplingBudget:
     def __init__(self) -> None:
         self._costs: deque[float] = deque(maxlen=5)
         self._typical_cost = _FIRST_GUESS
+        self.sharers = 1  # the models in use, which divide the budget so that their costs do not add up
         self.restart()
 
     def restart(self) -> None:
@@ -31,9 +32,8 @@ class SamplingBudget:
         if self._free_runs > 0:
             self._free_runs -= 1
         else:
-            self._paid_until = (
-                min(max(self._paid_until, now - _BURST_SECONDS), now) + self._typical_cost / BUDGET
-            )
+            pause = self.sharers * self._typical_cost / BUDGET
+            self._paid_until = min(max(self._paid_until, now - _BURST_SECONDS), now) + pause
 
     def record_cost(self, cost: float) -> None:
         """The median is used, so that one run that lost its core does not stop the sampling."""

@@ -102,7 +102,8 @@ def _run_made_up(job: LoadModel, session: Session, sampler: Sampler, trial: Tria
 
 def _timed_run(session: Session, inputs: Values, trial: Trial) -> Solo:
     times: list[float] = []
-    while len(times) < 3 and sum(times) < 0.05:  # the first run also sets things up
+    # The first run also sets things up, and a tiny model takes several more to warm the caches.
+    while sum(times) < (0.05 if len(times) < 3 else 0.002) and len(times) < 20:
         started = time.perf_counter()
         outputs = session.run(inputs)
         times.append(time.perf_counter() - started)
