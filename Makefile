@@ -16,7 +16,7 @@ test: dev
 
 # Every ONNX node test case that the bare runtime passes, through upload and HTTP.
 test-nodes: dev
-	$(BIN)/pytest -m slow -s tests/inference/test_node_cases.py $(ARGS)
+	$(BIN)/pytest -m slow -s tests/http/test_node_cases.py $(ARGS)
 
 test-slow: dev
 	$(BIN)/pytest -m 'slow and not deploy' --timeout 3600 $(ARGS)

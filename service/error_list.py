@@ -1,11 +1,11 @@
 """Prints docs/errors.md from the table of error codes."""
 
-from opserve.error_codes import BY_TOPIC, ErrorCode, Place
+from opserve.http.error_codes import BY_TOPIC, ErrorCode, Place
 
 HEADING = """# Error codes
 
 An [error](inference.md#errors) has a `code`, and so has each of its `problems`. A code keeps its meaning in
-later releases, which may add others. `make docs` writes this page from `service/opserve/error_codes.py`.
+later releases, which may add others. `make docs` writes this page from `service/opserve/http/error_codes.py`.
 
 | Appears as | Meaning |
 |---|---|

@@ -10,6 +10,8 @@ from opserve_ops.declarations import OpError
 from opserve_ops.opencl.devices import choose_device
 from support.servers import Server, skip_outside_ci
 
+pytest_plugins = ["fixtures.client", "fixtures.faulty", "fixtures.stores", "fixtures.timings"]
+
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
 hypothesis.settings.load_profile("quick")
 

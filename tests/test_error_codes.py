@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from opserve import OpserveError, Problem
-from opserve.error_codes import BY_TOPIC, ERROR_CODES
+from opserve.http.error_codes import BY_TOPIC, ERROR_CODES
 from support.raised_codes import UntraceableCode, raised_codes
 from support.servers import ROOT
 

@@ -21,8 +21,8 @@ from opserve.errors import (
 
 if TYPE_CHECKING:
     from opserve.client import Client
-    from opserve.graph.builder import Graph
-    from opserve.graph.references import Ref
+    from opserve.graph.builder.graph import Graph
+    from opserve.graph.builder.references import Ref
 
 __all__ = [
     "BadRequest",
@@ -45,7 +45,11 @@ __all__ = [
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use: the server's process needs neither httpx nor onnx.
-_LAZY = {"Client": "opserve.client", "Graph": "opserve.graph.builder", "Ref": "opserve.graph.references"}
+_LAZY = {
+    "Client": "opserve.client",
+    "Graph": "opserve.graph.builder.graph",
+    "Ref": "opserve.graph.builder.references",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -99,3 +99,22 @@ def invalid_model(problems: Iterable[Problem], code: str | None = None) -> Inval
     first, *others = (p for p in problems if p.severity == "error")
     more = f" (and {len(others)} more: see the problems)" if others else ""
     return InvalidModel(first.message + more, code=code, problems=problems)
+
+
+# For the server to send and the client to read.
+STATUSES: dict[type[OpserveError], int] = {
+    BadRequest: 400,
+    Unauthorized: 401,
+    Forbidden: 403,
+    NotFound: 404,
+    Conflict: 409,
+    TooLarge: 413,
+    InvalidModel: 422,
+    WorkerDied: 500,
+    Unavailable: 503,
+    DeadlineExceeded: 504,
+}
+
+
+def status_of(error: OpserveError) -> int:
+    return next((STATUSES[kind] for kind in type(error).__mro__ if kind in STATUSES), 500)

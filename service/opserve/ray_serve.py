@@ -13,10 +13,10 @@ from starlette.types import Receive, Scope, Send
 from opserve.errors import BadRequest
 from opserve.http.app import Gate
 from opserve.http.assembly import assembled
-from opserve.logs import configure_logging
 from opserve.settings import ServerSettings
-from opserve.supervisor.forks import Forks
-from opserve.supervisor.workshop import Workshop
+from opserve.supervisor.fork_client import ForkClient
+from opserve.supervisor.supervisor import Supervisor
+from opserve.system.logs import configure_logging
 
 __all__ = ["app"]
 
@@ -83,9 +83,9 @@ def _replica(flags: Mapping[str, Any]) -> Starlette:
 
 @contextlib.asynccontextmanager
 async def _serving(settings: ServerSettings) -> AsyncIterator[dict[str, Gate]]:
-    with contextlib.closing(Workshop(settings, Forks())) as workshop:
+    with contextlib.closing(Supervisor(settings, ForkClient())) as supervisor:
         # Every request has come through a proxy, so none counts as local.
-        async with assembled(settings, workshop, bound_address="0.0.0.0") as (parts, routes):
+        async with assembled(settings, supervisor, bound_address="0.0.0.0") as (parts, routes):
             while not parts.registry.ready:  # Ray sends requests as soon as this yields
                 await asyncio.sleep(0.05)
             yield {"gate": Gate(parts, routes)}

@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from opserve.errors import BadRequest, Problem
-from opserve.machine import usable_cores, usable_memory
+from opserve.system.machine import usable_cores, usable_memory
 
 DEFAULT_PORT = 8000
 MAX_INSTANCES = 64

@@ -12,7 +12,7 @@ from sklearn.datasets import load_iris
 from sklearn.ensemble import RandomForestClassifier
 
 from opserve.errors import InvalidModel, NotFound
-from opserve.graph.specs import export_spec
+from opserve.graph.spec.convert import export_spec
 from opserve.graph.value_types import show_type
 from opserve_ops.kernels import read_kernels
 from support.models import minilm_feeds, minilm_file, oracle, parse

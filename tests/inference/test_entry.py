@@ -11,8 +11,8 @@ from opserve.errors import BadRequest, DeadlineExceeded, NotFound
 from opserve.http.assembly import assembled
 from opserve.inference.arrays import infer
 from opserve.settings import ServerSettings
-from opserve.supervisor.forks import Forks
-from opserve.supervisor.workshop import Workshop
+from opserve.supervisor.fork_client import ForkClient
+from opserve.supervisor.supervisor import Supervisor
 from support.models import oracle, parse
 
 PAIR = parse("(float[N, 2] x) => (float[N, 2] a, float[N, 2] b) { a = Neg(x) b = Softmax <axis = 1> (x) }")
@@ -31,8 +31,8 @@ def with_entry(tmp_path):
     settings = ServerSettings(models=[models], store=str(tmp_path / "store"))
 
     async def serve(use):
-        with contextlib.closing(Workshop(settings, Forks())) as workshop:
-            async with assembled(settings, workshop, "127.0.0.1") as (parts, _):
+        with contextlib.closing(Supervisor(settings, ForkClient())) as supervisor:
+            async with assembled(settings, supervisor, "127.0.0.1") as (parts, _):
                 await use(parts.inference, parts.registry)
 
     return lambda use: asyncio.run(serve(use))

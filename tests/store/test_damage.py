@@ -6,7 +6,7 @@ import time
 import pytest
 
 from opserve.errors import OpserveError, Unavailable
-from opserve.store import notices
+from opserve.store import change_feed
 from opserve.store import store as store_module
 from support.stores import add, contents
 
@@ -79,7 +79,7 @@ def test_a_later_format_is_left_alone(store, open_store, place, caplog):
 
 
 def test_a_change_without_a_notice_is_found_by_the_next_full_listing(store, open_store, place, monkeypatch):
-    monkeypatch.setattr(notices, "FULL_LISTING_SECONDS", 0)
+    monkeypatch.setattr(change_feed, "FULL_LISTING_SECONDS", 0)
     other = open_store()
     assert other.changes() == []
     record, *_ = add(store, "m", b"1")
@@ -96,7 +96,7 @@ def test_litter_goes_by_age_and_nothing_else_does(store, place, monkeypatch):
     store.sweep()
     assert keys(place, None) == before
     monkeypatch.setattr(store_module, "LITTER_SECONDS", -1)
-    monkeypatch.setattr(notices, "_NOTICE_SECONDS", -1)
+    monkeypatch.setattr(change_feed, "_NOTICE_SECONDS", -1)
     store.sweep()
     assert before - keys(place, None) == {LITTER, "notices/m.0000000001"}
 

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections import defaultdict
 
-from opserve.statuses import STATUSES
+from opserve.errors import STATUSES
 
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
 _SCOPES = _FUNCTIONS | ast.Module | ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp

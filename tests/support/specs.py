@@ -5,7 +5,7 @@ import json
 import pytest
 
 from opserve.errors import InvalidModel
-from opserve.graph.specs import build_spec
+from opserve.graph.spec.convert import build_spec
 from support.models import oracle
 
 

@@ -16,7 +16,7 @@ import typer
 import opserve
 import opserve.cli
 import opserve_ops
-from opserve.error_codes import ERROR_CODES
+from opserve.http.error_codes import ERROR_CODES
 from opserve.settings import ServerSettings
 
 # Python adds these, or they serve its own machinery.

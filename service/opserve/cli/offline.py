@@ -12,13 +12,13 @@ import typer
 from opserve.cli.options import show_problems
 from opserve.cli.serve import read_settings
 from opserve.errors import BadRequest, InvalidModel, NotFound
-from opserve.graph.report import suggest
-from opserve.logs import configure_logging, printable
+from opserve.graph.problems import suggest
 from opserve.models.changes import Changes, refusal_report
 from opserve.models.registry import Registry
 from opserve.settings import ModelSettings
-from opserve.supervisor.forks import Forks
-from opserve.supervisor.workshop import Workshop
+from opserve.supervisor.fork_client import ForkClient
+from opserve.supervisor.supervisor import Supervisor
+from opserve.system.logs import configure_logging, printable
 
 T = TypeVar("T")
 
@@ -41,12 +41,12 @@ def validate(
     """Check a model, or a .json spec, as an upload would. The exit status is 1 if it is not valid."""
 
     async def check(registry: Registry) -> dict[str, Any]:
-        folder = registry.workshop.new_folder()
+        folder = registry.supervisor.new_folder()
         try:
             if file.suffix.lower() == ".json":
                 path = await _build(registry, file, folder, portable=False)
             else:
-                path = await registry.workshop.copy(file.absolute(), folder)
+                path = await registry.supervisor.copy(file.absolute(), folder)
         except InvalidModel as error:
             return refusal_report(error)
         return await Changes(registry).validate(path, ModelSettings())
@@ -75,7 +75,7 @@ def build(
         raise BadRequest(f"{output} is the spec itself; give another name after -o.")
 
     async def write(registry: Registry) -> None:
-        built = await _build(registry, spec, registry.workshop.new_folder(), portable=portable)
+        built = await _build(registry, spec, registry.supervisor.new_folder(), portable=portable)
         try:
             shutil.copyfile(built, output)
         except OSError as error:
@@ -95,7 +95,7 @@ def ops(
     ops: Ops = None,
 ) -> None:
     """List the operators that can be run."""
-    known = json.loads(_with_workers(lambda registry: registry.workshop.catalogue(), ops=ops))
+    known = json.loads(_with_workers(lambda registry: registry.supervisor.catalogue(), ops=ops))
     exact = [op for op in known if op["name"] == name]
     chosen = exact or [op for op in known if (name or "").lower() in f"{op['domain']}.{op['name']}".lower()]
     if not chosen:
@@ -116,16 +116,16 @@ def ops(
 def _with_workers(work: Callable[[Registry], Awaitable[T]], **flags: Any) -> T:
     settings = read_settings(**flags, log_level="warning", sample_timings=False)
     configure_logging(settings.log_format, settings.log_level)
-    workshop = Workshop(settings, Forks())
+    supervisor = Supervisor(settings, ForkClient())
 
     async def run() -> T:
-        await workshop.open()
-        return await work(Registry(settings, workshop))
+        await supervisor.open()
+        return await work(Registry(settings, supervisor))
 
     try:
         return asyncio.run(run())
     finally:
-        workshop.close()
+        supervisor.close()
 
 
 async def _build(registry: Registry, spec: Path, folder: Path, *, portable: bool) -> Path:

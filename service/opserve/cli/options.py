@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from opserve.errors import OpserveError
-from opserve.logs import printable
+from opserve.system.logs import printable
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 

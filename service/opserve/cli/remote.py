@@ -14,7 +14,7 @@ from opserve.cli.options import DEFAULT_URL, Token, Url, show_problems
 from opserve.client import Client
 from opserve.codecs._compiled import write_json
 from opserve.errors import BadRequest
-from opserve.logs import printable
+from opserve.system.logs import printable
 
 Name = Annotated[str, typer.Argument(help="The model's name.", show_default=False)]
 

@@ -11,9 +11,9 @@ from pydantic.fields import FieldInfo
 
 from opserve.cli.unused_imports import skip_unused_imports
 from opserve.errors import BadRequest
-from opserve.logs import configure_logging
 from opserve.settings import ServerSettings
-from opserve.supervisor.forks import Forks
+from opserve.supervisor.fork_client import ForkClient
+from opserve.system.logs import configure_logging
 
 _METAVARS = {"models": "DIR", "ops": "PATH", "allowed_hosts": "NAME", "store": "DIR|URL"}
 
@@ -23,11 +23,11 @@ def serve(**flags: Any) -> None:
     settings = read_settings(**flags)
     configure_logging(settings.log_format, settings.log_level)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until uvicorn takes over
-    forks = Forks()  # it imports the runtime while this process imports the server
+    fork_client = ForkClient()  # it imports the runtime while this process imports the server
     skip_unused_imports()
     from opserve.http.server import run
 
-    run(settings, forks)
+    run(settings, fork_client)
 
 
 def read_settings(**flags: Any) -> ServerSettings:

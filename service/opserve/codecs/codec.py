@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from opserve.codecs import _compiled
-from opserve.values import Allocate, Bytes, Values
+from opserve.codecs.values import Allocate, Bytes, Values
 
 
 class Codec(NamedTuple):

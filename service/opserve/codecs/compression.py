@@ -2,8 +2,8 @@
 
 import zlib
 
+from opserve.codecs.values import Bytes
 from opserve.errors import BadRequest, TooLarge
-from opserve.values import Bytes
 
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 MAX_COMPRESSED_REPLY = 32 << 20  # tritonclient refuses to expand more

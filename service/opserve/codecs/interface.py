@@ -6,8 +6,8 @@ from typing import Any
 
 from opserve.codecs._compiled import compile_interface
 from opserve.codecs.oip_outputs import OipOutputs
-from opserve.signature import Signature
-from opserve.values import Shape
+from opserve.codecs.signature import Signature
+from opserve.codecs.values import Shape
 
 Reshape = Callable[[Shape], Shape | None]  # None for a shape that it does not apply to
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import orjson
 
+from opserve.codecs.signature import Port, Signature
+from opserve.codecs.values import Array, Shape
 from opserve.errors import BadRequest
-from opserve.signature import Port, Signature
-from opserve.values import Array, Shape
 from opserve_ops.datatypes import DATATYPES
 
 

@@ -10,12 +10,12 @@ from onnx import AttributeProto, GraphProto, TensorProto, helper
 
 from opserve.graph.constants import Literal, as_tensor, decode_base64, read_constant, write_floats
 from opserve.graph.operators import KIND_NAMES, Operator
-from opserve.graph.report import Fault, Report, show, suggest
-from opserve.graph.spec_format import checked_constant, checked_fields, is_subgraph
+from opserve.graph.problems import GraphError, Problems, show, suggest
+from opserve.graph.spec.format import checked_constant, checked_fields, is_subgraph
 from opserve.graph.value_types import DATATYPE_NAMES, read_datatype, read_type, write_type
 
 # Takes a subgraph as written, its place, and the node's other attributes.
-GraphMaker = Callable[[Any, Report, Mapping[str, AttributeProto]], GraphProto]
+GraphMaker = Callable[[Any, Problems, Mapping[str, AttributeProto]], GraphProto]
 
 _KIND_CODES = {name: code for code, name in KIND_NAMES.items()}
 # Schemas call a datatype a plain integer, so only its name marks it.
@@ -23,7 +23,7 @@ _HOLDS_DATATYPE = re.compile(r"to|.*(type|precision)")
 
 
 def read_attributes(
-    operator: Operator, given: Mapping[str, Any], report: Report, make_graph: GraphMaker, *, strict: bool
+    operator: Operator, given: Mapping[str, Any], report: Problems, make_graph: GraphMaker, *, strict: bool
 ) -> dict[str, AttributeProto] | None:
     """`report` is at the node. Returns None after reporting the faults."""
     before, known = len(report.problems), operator.attributes
@@ -41,8 +41,8 @@ def read_attributes(
             kind, value = _kind_of(operator, name, value, strict)
             try:
                 read = _read(name, kind, value, place, lambda g, at: make_graph(g, at, attributes))
-            except Fault as fault:
-                raise Fault(fault.code, f"Attribute {name!r} of {operator.label}: {fault}") from None
+            except GraphError as fault:
+                raise GraphError(fault.code, f"Attribute {name!r} of {operator.label}: {fault}") from None
             attributes[name] = helper.make_attribute(name, read, attr_type=kind)
     return attributes if len(report.problems) == before else None
 
@@ -51,13 +51,13 @@ def _kind_of(operator: Operator, name: str, value: Any, strict: bool) -> tuple[A
     known = operator.attributes
     # The runtime's own schemas may allow attributes that they do not list.
     if (strict or operator.schema or operator.declaration) and known is not None and name not in known:
-        raise Fault(
+        raise GraphError(
             "unknown_attribute", f"{operator.label} has no attribute {show(name)}: {_hint(operator, name)}"
         )
     if isinstance(value, Mapping) and value.keys() == {"type", "value"}:
         stated, value = str(value["type"]), value["value"]
         if stated not in _KIND_CODES:
-            raise Fault(
+            raise GraphError(
                 "bad_attribute", f"No attribute has type {show(stated)}: {suggest(stated, _KIND_CODES)}"
             )
         if name not in (known or {}):
@@ -83,7 +83,9 @@ def _guess_kind(value: Any) -> int:
     return _KIND_CODES[word + "s" * bool(literal.array.ndim)]
 
 
-def _read(name: str, kind: int, value: Any, report: Report, make_graph: Callable[[Any, Report], Any]) -> Any:
+def _read(
+    name: str, kind: int, value: Any, report: Problems, make_graph: Callable[[Any, Problems], Any]
+) -> Any:
     match kind:
         case AttributeProto.INT if _HOLDS_DATATYPE.fullmatch(name) and isinstance(
             value, str | type | np.dtype
@@ -112,12 +114,12 @@ def _numbers(kind: int, value: Any) -> Any:
     """A list may be one number, or nested, as a matrix of coefficients is."""
     whole = kind in (AttributeProto.INT, AttributeProto.INTS)
     if isinstance(value, Mapping):
-        raise Fault("bad_attribute", f"{show(value)} is an object: give {KIND_NAMES[kind]} values.")
+        raise GraphError("bad_attribute", f"{show(value)} is an object: give {KIND_NAMES[kind]} values.")
     array = Literal(value).to_array(TensorProto.INT64 if whole else TensorProto.FLOAT)
     if kind in (AttributeProto.INTS, AttributeProto.FLOATS):
         return array.ravel().tolist()
     if array.ndim:
-        raise Fault("bad_attribute", f"{show(value)} is a list: give one {KIND_NAMES[kind]}.")
+        raise GraphError("bad_attribute", f"{show(value)} is a list: give one {KIND_NAMES[kind]}.")
     return array.item()
 
 
@@ -125,20 +127,22 @@ def _string(value: Any) -> str | bytes:
     if isinstance(value, Mapping) and value.keys() == {"base64"}:
         return decode_base64(str(value["base64"]))
     if not isinstance(value, str | bytes):
-        raise Fault("bad_attribute", f"{show(value)} is not a string: put it in quotes.")
+        raise GraphError("bad_attribute", f"{show(value)} is not a string: put it in quotes.")
     return value
 
 
-def _tensor(value: Any, report: Report) -> TensorProto:
+def _tensor(value: Any, report: Problems) -> TensorProto:
     if isinstance(value, np.ndarray | np.generic):
         return Literal(np.asarray(value)).to_tensor(read_datatype(value.dtype))
     return as_tensor(read_constant(checked_constant(value, report)))
 
 
-def _sparse_tensor(value: Any, report: Report) -> Any:
+def _sparse_tensor(value: Any, report: Problems) -> Any:
     fields = checked_fields(value, "sparse_tensor", report)
     if len(fields) < 3:
-        raise Fault("bad_attribute", "A sparse tensor has 'shape', 'indices' and 'values': give all three.")
+        raise GraphError(
+            "bad_attribute", "A sparse tensor has 'shape', 'indices' and 'values': give all three."
+        )
     values, indices = (_tensor(fields[part], report.at(part)) for part in ("values", "indices"))
     return helper.make_sparse_tensor(values, indices, _numbers(AttributeProto.INTS, fields["shape"]))
 

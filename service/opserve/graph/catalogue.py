@@ -17,8 +17,8 @@ from opserve.graph.operators import (
     from_schema,
     undeclared,
 )
-from opserve.graph.report import Fault, show, suggest
-from opserve.graph.spec_schema import DEFAULT_OPSETS
+from opserve.graph.problems import GraphError, show, suggest
+from opserve.graph.spec.schema import DEFAULT_OPSETS
 from opserve_ops import registry
 from opserve_ops.declarations import OPSERVE_DOMAIN, USER_DOMAIN, OpError
 from opserve_ops.kernels import KERNEL_DOMAIN, declare_kernel
@@ -96,7 +96,7 @@ def check_opset(domain: str, version: Any) -> int:
     newest = newest_opset(domain) if domain in RUNTIME_DOMAINS else 2**31 - 1
     if type(version) is not int or not 1 <= version <= newest:
         has = f"The runtime has versions 1 to {newest} of {domain_label(domain)}"
-        raise Fault("unsupported_opset", f"{has}, not {show(version)}: use one of those.")
+        raise GraphError("unsupported_opset", f"{has}, not {show(version)}: use one of those.")
     return version
 
 
@@ -111,9 +111,9 @@ class Catalogue:
         self._found: dict[tuple[str, str], Operator | None] = {}
 
     def add_kernel(self, name: str, fields: Any) -> None:
-        """Raises KernelError, or Fault for a name that is taken by another kernel."""
+        """Raises KernelError, or GraphError for a name that is taken by another kernel."""
         if name in self.kernels and self.kernels[name] != fields:
-            raise Fault("duplicate_name", f"Two different kernels are called {show(name)}: rename one.")
+            raise GraphError("duplicate_name", f"Two different kernels are called {show(name)}: rename one.")
         self._declared[KERNEL_DOMAIN, name] = declare_kernel(name, fields)
         self._found.pop((KERNEL_DOMAIN, name), None)
         self.kernels[name] = fields
@@ -129,10 +129,10 @@ class Catalogue:
             try:
                 self.add_kernel(name, fields)
             except OpError as error:
-                raise Fault("bad_kernel", f"In the inlined model, {error}.") from None
+                raise GraphError("bad_kernel", f"In the inlined model, {error}.") from None
 
     def find(self, name: str, domain: str | None = None, *, strict: bool = True) -> Operator:
-        """Unless `strict`, an operator of a named domain is taken on trust. Raises Fault."""
+        """Unless `strict`, an operator of a named domain is taken on trust. Raises GraphError."""
         domains = self._domains() if domain is None else [canonical_domain(domain)]
         for candidate in domains:
             if (candidate, name) not in self._found:
@@ -153,24 +153,24 @@ class Catalogue:
         schema = version_at(domain, name, self.opsets.get(domain, 1))
         return runtime_operator(domain, name, schema.since_version) if schema else None
 
-    def _missing(self, name: str, domains: list[str]) -> Fault:
+    def _missing(self, name: str, domains: list[str]) -> GraphError:
         for domain in domains:
             if versions := histories().get((domain, name)):
                 return _wrong_opset(versions, self.opsets.get(domain, 1))
         known = [*self._declared, *histories()]
         if homes := [domain_label(domain) for domain, other in known if other == name]:
             asked = show(domain_label(domains[0]))
-            return Fault(
+            return GraphError(
                 "unknown_op", f"The domain {asked} has no {name}: did you mean the domain {homes[0]!r}?"
             )
         hint = suggest(name, [other for _, other in known], NO_SUCH_OP)
-        return Fault("unknown_op", f"There is no op {show(name)}: {hint}")
+        return GraphError("unknown_op", f"There is no op {show(name)}: {hint}")
 
     def names(self) -> set[str]:
         return {name for _, name in (*self._declared, *histories())}
 
     def imports(self, used: Iterable[Operator]) -> dict[str, int]:
-        """The opsets that a model with these operators imports. Raises Fault."""
+        """The opsets that a model with these operators imports. Raises GraphError."""
         used = list(used)
         opsets = {domain: self.opsets.get(domain, 1) for domain in ("", *(op.domain for op in used))}
         classical = [op for op in used if op.domain == ML_DOMAIN]
@@ -181,11 +181,11 @@ class Catalogue:
                 opsets[ML_DOMAIN] = last.since_version - 1
                 if newer := [op.name for op in classical if op.since > opsets[ML_DOMAIN]]:
                     both = f"No version of {ML_DOMAIN} has both {operator.name} and {newer[0]}"
-                    raise Fault("opset_mismatch", f"{both}: use only one of them.")
+                    raise GraphError("opset_mismatch", f"{both}: use only one of them.")
         return opsets
 
 
-def _wrong_opset(versions: list[Any], opset: int) -> Fault:
+def _wrong_opset(versions: list[Any], opset: int) -> GraphError:
     name, domain = versions[0].name, versions[0].domain
     usable = [schema.since_version for schema in versions if not schema.deprecated]
     if later := [since for since in usable if since > opset]:
@@ -193,4 +193,4 @@ def _wrong_opset(versions: list[Any], opset: int) -> Fault:
     else:
         wanted, reason = versions[-1].since_version - 1, f"was removed in opset {versions[-1].since_version}"
     setting = f'{{"{domain}": {wanted}}}' if domain else wanted
-    return Fault("wrong_opset", f'{name} {reason}, but the opset is {opset}: set "opset": {setting}.')
+    return GraphError("wrong_opset", f'{name} {reason}, but the opset is {opset}: set "opset": {setting}.')

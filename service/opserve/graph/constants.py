@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from opserve.graph.report import Fault, count, show
+from opserve.graph.problems import GraphError, count, show
 from opserve.graph.value_types import DATATYPE_NAMES, read_datatype, read_shape
 
 MAX_LISTED_VALUES = 256  # an export gives larger tensors in base64
@@ -36,7 +36,7 @@ class Literal:
         else:
             self._kinds = {_kind(self.array.dtype.type)}
         if not self._kinds <= {bool, int, float, str, type(None)}:
-            raise Fault("bad_constant", f"{show(data)} is not a tensor: give rows of equal length.")
+            raise GraphError("bad_constant", f"{show(data)} is not a tensor: give rows of equal length.")
         natural = {bool: TensorProto.BOOL, int: TensorProto.INT64, str: TensorProto.STRING}
         only = next(iter(self._kinds)) if len(self._kinds) == 1 else float
         self.natural: int = natural.get(only, TensorProto.FLOAT)
@@ -101,7 +101,9 @@ def _rectangular(data: Any) -> NDArray[Any]:
     try:
         return np.array(data, dtype=object)
     except ValueError:
-        raise Fault("bad_constant", f"{show(data)} is not a tensor: give rows of equal length.") from None
+        raise GraphError(
+            "bad_constant", f"{show(data)} is not a tensor: give rows of equal length."
+        ) from None
 
 
 def _kind(found: type) -> type:
@@ -111,9 +113,11 @@ def _kind(found: type) -> type:
     return float if found is ml_dtypes.bfloat16 else found
 
 
-def _misfit(value: Any, datatype: int) -> Fault:
+def _misfit(value: Any, datatype: int) -> GraphError:
     name = DATATYPE_NAMES[datatype]
-    return Fault("value_does_not_fit", f"{show(value)} does not fit {name}: change the value or the type.")
+    return GraphError(
+        "value_does_not_fit", f"{show(value)} does not fit {name}: change the value or the type."
+    )
 
 
 def read_constant(written: Any) -> TensorProto | Literal:
@@ -123,11 +127,11 @@ def read_constant(written: Any) -> TensorProto | Literal:
     if not isinstance(written, Mapping):
         return _bare(written)
     if ("data" in written) == ("base64" in written):
-        raise Fault("bad_constant", "A constant needs either 'data' or 'base64': give one of them.")
+        raise GraphError("bad_constant", "A constant needs either 'data' or 'base64': give one of them.")
     shape = _fixed_shape(written["shape"]) if written.get("shape") is not None else None
     if "datatype" not in written:
         if "base64" in written:
-            raise Fault("missing_field", "A constant in base64 needs the field 'datatype': add it.")
+            raise GraphError("missing_field", "A constant in base64 needs the field 'datatype': add it.")
         return _shaped(_bare(written["data"]), shape)
     datatype = read_datatype(written["datatype"])
     if "data" in written:
@@ -143,7 +147,7 @@ def _bare(data: Any) -> Literal:
     literal = Literal(data)
     if literal.has_words:
         example = '{"datatype": "BYTES", "data": ["a"]}'
-        raise Fault(
+        raise GraphError(
             "bad_constant", f"{show(data)} holds strings or null: give it a datatype, as in {example}."
         )
     return literal
@@ -152,7 +156,7 @@ def _bare(data: Any) -> Literal:
 def _fixed_shape(sizes: Sequence[Any]) -> list[int]:
     shape = [size for size in read_shape(sizes) if isinstance(size, int)]
     if len(shape) != len(sizes) or len(shape) > 64 or math.prod(filter(None, shape)) >= 2**56:
-        raise Fault("bad_shape", f"{show(sizes)} is not the shape of a constant: give its real sizes.")
+        raise GraphError("bad_shape", f"{show(sizes)} is not the shape of a constant: give its real sizes.")
     return shape
 
 
@@ -161,7 +165,9 @@ def _shaped(literal: Literal, shape: list[int] | None) -> Literal:
         return literal
     found = list(literal.array.shape)
     if literal.array.size != math.prod(shape) or (len(found) > 1 and literal.array.size and found != shape):
-        raise Fault("bad_constant", f"The shape is {shape} but the data has shape {found}: make them agree.")
+        raise GraphError(
+            "bad_constant", f"The shape is {shape} but the data has shape {found}: make them agree."
+        )
     literal.array = literal.array.reshape(shape)
     return literal
 
@@ -170,7 +176,7 @@ def decode_base64(text: str) -> bytes:
     try:
         return base64.b64decode("".join(text.split()), validate=True)  # the base64 command wraps lines
     except ValueError as error:
-        raise Fault("bad_constant", f"This is not base64 ({error}): encode it again.") from None
+        raise GraphError("bad_constant", f"This is not base64 ({error}): encode it again.") from None
 
 
 def _unpack(raw: bytes, datatype: int, shape: list[int] | None) -> TensorProto:
@@ -186,7 +192,7 @@ def _unpack(raw: bytes, datatype: int, shape: list[int] | None) -> TensorProto:
         expected = (math.prod(shape) * bits + 7) // 8
     if held != expected:
         takes = f"{DATATYPE_NAMES[datatype]} {shape} takes {count(expected, needed)}"
-        raise Fault("bad_constant", f"{takes} but the base64 holds {held}: make them agree.")
+        raise GraphError("bad_constant", f"{takes} but the base64 holds {held}: make them agree.")
     tensor.data_type = datatype
     tensor.dims.extend(shape)
     return tensor
@@ -197,7 +203,9 @@ def _split_strings(raw: bytes) -> list[bytes]:
     while start < len(raw):
         end = start + 4 + int.from_bytes(raw[start : start + 4], "little")
         if end > len(raw):
-            raise Fault("bad_constant", "The BYTES are cut short: put a 4-byte length before each string.")
+            raise GraphError(
+                "bad_constant", "The BYTES are cut short: put a 4-byte length before each string."
+            )
         strings.append(raw[start + 4 : end])
         start = end
     return strings

@@ -3,16 +3,16 @@
 from onnx import ModelProto, NodeProto, helper, numpy_helper, shape_inference, version_converter
 
 from opserve.graph.catalogue import runtime_operator, version_at
-from opserve.graph.export import opsets_of
 from opserve.graph.operators import canonical_domain
-from opserve.graph.report import Fault
+from opserve.graph.problems import GraphError
+from opserve.graph.spec.export import opsets_of
 from opserve.graph.traversal import all_nodes
 
 _SET_ASIDE = "ai.opserve.set_aside"  # ONNX's converter leaves nodes of other domains alone
 
 
 def converted(model: ModelProto, target: int, label: str) -> ModelProto:
-    """`model` itself, if `target` selects the same version of each of its ops. Raises Fault."""
+    """`model` itself, if `target` selects the same version of each of its ops. Raises GraphError."""
     source = opsets_of(model).get("", target)
     ops = sorted({node.op_type for node in _standard_nodes(model)})
     if all(version_at("", op, source) is version_at("", op, target) for op in ops):
@@ -28,7 +28,7 @@ def converted(model: ModelProto, target: int, label: str) -> ModelProto:
                 f"that has no {missing[0]}" if missing else str(error).rpartition("failed: ")[2].strip(" .\n")
             )
     failure = f"{label} uses opset {source} and cannot be converted to {target} ({reason})"
-    raise Fault("opset_mismatch", f'{failure}: set "opset": {source}.')
+    raise GraphError("opset_mismatch", f'{failure}: set "opset": {source}.')
 
 
 def _standard_nodes(model: ModelProto) -> list[NodeProto]:

@@ -14,8 +14,8 @@ from opserve.graph.catalogue import Catalogue
 from opserve.graph.constants import Literal
 from opserve.graph.literal_types import literal_datatypes, takes_list
 from opserve.graph.operators import Operator
-from opserve.graph.report import Fault, Report
-from opserve.graph.spec_format import check_limits
+from opserve.graph.problems import GraphError, Problems
+from opserve.graph.spec.format import check_limits
 from opserve.graph.value_types import DATATYPE_NAMES, reconcile, show_type
 from opserve.graph.values import Names, Value
 from opserve_ops.kernels import write_kernels
@@ -75,13 +75,13 @@ class Draft:
         """Only constants that something uses are written."""
         self._used.add(value.name)
 
-    def count_node(self, operator: Operator, depth: int, report: Report) -> None:
+    def count_node(self, operator: Operator, depth: int, report: Problems) -> None:
         check_limits(self._node_count + 1, depth, report)
         self._node_count += 1
         self._operators[operator.domain, operator.name] = operator
 
     def to_model(self) -> ModelProto:
-        """Raises Fault when the operators cannot share one opset."""
+        """Raises GraphError when the operators cannot share one opset."""
         opsets = self.catalogue.imports(self._operators.values())
         imports = [helper.make_opsetid(*opset) for opset in opsets.items()]
         model = ModelProto(
@@ -128,7 +128,7 @@ class Scope:
             tensor = default.to_tensor(code) if isinstance(default, Literal) else default
             found = Value.of_constant(name, tensor).type
             if reconcile(declared, found) is None:
-                raise Fault(
+                raise GraphError(
                     "type_mismatch", f"The default of {value} is {show_type(found)}: make them agree."
                 )
             self.draft.keep(self.draft.add_constant(name, tensor))
@@ -143,7 +143,7 @@ class Scope:
         inputs: Sequence[Value | None],
         outputs: Sequence[str],
         attributes: Mapping[str, AttributeProto] | None,
-        report: Report,
+        report: Problems,
         *,
         name: str | None = None,
         strict: bool = True,
@@ -171,7 +171,7 @@ class Scope:
         )
         try:
             types = inference.infer_outputs(operator, node, inputs, self.draft.catalogue.opsets)
-        except Fault as fault:
+        except GraphError as fault:
             if strict:
                 report.error(fault.code, str(fault))
                 return None
@@ -187,7 +187,7 @@ class Scope:
         return "" if may_be_absent else self.draft.names.take("unused")
 
     def _settled(
-        self, operator: Operator, inputs: Sequence[Value | None], report: Report
+        self, operator: Operator, inputs: Sequence[Value | None], report: Problems
     ) -> list[Value | None]:
         settled = list(inputs)
         for position, datatype in literal_datatypes(operator, inputs).items():
@@ -217,21 +217,21 @@ class Scope:
                 if value.name and _if_known(value.type):
                     self._graph.value_info.add(name=value.name, type=value.type)
 
-    def alias(self, value: Value, name: str, report: Report) -> Value:
+    def alias(self, value: Value, name: str, report: Problems) -> Value:
         """The same value under another name."""
         if value.name == name:
             return value
         added = self.add_node(self.draft.catalogue.find("Identity", ""), [value], [name], {}, report.pinned())
         return added[0] if added else Value(name)
 
-    def add_output(self, value: Value, report: Report, declared: TypeProto | None = None) -> None:
+    def add_output(self, value: Value, report: Problems, declared: TypeProto | None = None) -> None:
         """`declared` replaces the inferred type: see `declared_type`."""
         value = self.draft.settle(value)
         if self.outer and (value.name not in self._returnable or value.name in self.output_names):
             # The runtime refuses an outer value here, and overwrites a loop's counter in place.
             value = self.alias(value, self.draft.names.take(value.name), report)
         if value.name in self.output_names:
-            raise Fault("duplicate_name", f"{value.name!r} is already an output: list it once.")
+            raise GraphError("duplicate_name", f"{value.name!r} is already an output: list it once.")
         self.draft.keep(value)
         self.output_names.add(value.name)
         self._graph.output.add(name=value.name, type=_if_known(declared or value.type))
@@ -254,7 +254,7 @@ def declared_type(value: Value, declared: TypeProto) -> TypeProto:
     agreed = reconcile(declared, value.type)
     if agreed is None:
         message = f"The output is declared as {show_type(declared)}, but is {value}: correct the declaration."
-        raise Fault("type_mismatch", message)
+        raise GraphError("type_mismatch", message)
     return agreed
 
 

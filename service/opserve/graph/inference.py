@@ -8,7 +8,7 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from opserve.graph.operators import UNBOUNDED, Operator
-from opserve.graph.report import Fault, Report, count
+from opserve.graph.problems import GraphError, Problems, count
 from opserve.graph.value_types import (
     DATATYPE_NAMES,
     element_type,
@@ -24,7 +24,7 @@ from opserve_ops.declarations import Declaration, OpError, TensorInfo
 
 
 def check_counts(
-    operator: Operator, inputs: Sequence[Value | None], outputs: Sequence[str], report: Report
+    operator: Operator, inputs: Sequence[Value | None], outputs: Sequence[str], report: Problems
 ) -> None:
     for side, given, counts, parameters in (
         ("input", inputs, operator.input_counts, operator.inputs),
@@ -50,7 +50,7 @@ def _show_counts(counts: range, noun: str) -> str:
     return f"{counts[0]} to {counts[-1]} {noun}s"
 
 
-def check_types(operator: Operator, inputs: Sequence[Value | None], report: Report) -> None:
+def check_types(operator: Operator, inputs: Sequence[Value | None], report: Problems) -> None:
     first_of: dict[str, Value] = {}
     for position, value in enumerate(inputs):
         if value is None or (text := type_string(value.type)) is None:
@@ -68,7 +68,7 @@ def check_types(operator: Operator, inputs: Sequence[Value | None], report: Repo
 def infer_outputs(
     operator: Operator, node: NodeProto, inputs: Sequence[Value | None], opsets: Mapping[str, int]
 ) -> list[TypeProto]:
-    """The type of each output, as far as it can be known. Raises Fault when the inputs cannot work."""
+    """The type of each output, as far as it can be known. Raises GraphError when the inputs cannot work."""
     try:
         if operator.declaration:
             return _infer_declared(operator.declaration, node, inputs)
@@ -78,7 +78,7 @@ def infer_outputs(
         reason = re.sub(r"\[\w+Error\] |\s*==> Context:.*", "", str(error), flags=re.DOTALL).strip(" .\n")
         given = " and ".join(_show_given(node, inputs)) or "these attributes"
         code = "type_mismatch" if "TypeInferenceError" in str(error) else "shape_mismatch"
-        raise Fault(code, f"{operator.label} cannot take {given}: {reason}.") from None
+        raise GraphError(code, f"{operator.label} cannot take {given}: {reason}.") from None
     return constrained_outputs(operator, inputs, len(node.output))
 
 

@@ -5,16 +5,16 @@ from typing import Any
 
 from onnx import AttributeProto, ModelProto, TypeProto, helper
 
+from opserve.codecs.signature import Dimension
 from opserve.graph.catalogue import Catalogue
 from opserve.graph.conversion import converted
-from opserve.graph.export import describe_model, opsets_of, without_functions
 from opserve.graph.operators import Operator
-from opserve.graph.ordering import names_written
-from opserve.graph.report import Fault, Report, show, suggest
-from opserve.graph.spec_reader import GraphReader
+from opserve.graph.problems import GraphError, Problems, show, suggest
+from opserve.graph.spec.export import describe_model, opsets_of, without_functions
+from opserve.graph.spec.ordering import names_written
+from opserve.graph.spec.reader import GraphReader
 from opserve.graph.value_types import element_type, read_type, reconcile, shape_of, show_type
 from opserve.graph.values import Value
-from opserve.signature import Dimension
 
 
 def describe_for(model: ModelProto, catalogue: Catalogue, label: str) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def splice(
     inputs: Mapping[str, Value],
     outputs: Mapping[str, str],
     prefix: str,
-    report: Report,
+    report: Problems,
 ) -> dict[str, Value]:
     """Adds the nodes that `outputs` need. It maps the model's outputs to names that the host has taken."""
     defaults = {
@@ -49,7 +49,7 @@ def splice(
 
 
 def inline_node(
-    host: GraphReader, fields: Mapping[str, Any], described: Mapping[str, Any], report: Report
+    host: GraphReader, fields: Mapping[str, Any], described: Mapping[str, Any], report: Problems
 ) -> dict[str, Value]:
     """Checks a `model` node against the model's inputs and outputs, and adds it."""
     label, before = f"The model {show(fields['model'])}", len(report.problems)
@@ -80,7 +80,7 @@ def _ports(ports: Any) -> dict[str, Mapping[str, Any]]:
 
 
 def _bind_inputs(
-    host: GraphReader, given: Mapping[str, Any], takes: Mapping[str, Any], label: str, report: Report
+    host: GraphReader, given: Mapping[str, Any], takes: Mapping[str, Any], label: str, report: Problems
 ) -> dict[str, Value]:
     operands = {name: host.operand(written, report.at("inputs", name)) for name, written in given.items()}
     bound = {}
@@ -95,7 +95,7 @@ def _bind_inputs(
             bound[name] = value = host.scope.draft.settle(value, element_type(declared))
             if reconcile(declared, value.type) is None:
                 takes_that = f"{label} takes {show_type(declared)} for {show(name)}"
-                raise Fault("type_mismatch", f"{takes_that}, but is given {value}: make them agree.")
+                raise GraphError("type_mismatch", f"{takes_that}, but is given {value}: make them agree.")
     return bound
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, TypeProto, helper
 
-from opserve.graph.report import Fault, show, suggest
-from opserve.signature import Dimension
+from opserve.codecs.signature import Dimension
+from opserve.graph.problems import GraphError, show, suggest
 from opserve_ops.datatypes import BY_ONNX
 
 INT64_MAX = 2**63 - 1
@@ -33,13 +33,13 @@ def read_datatype(spelling: Any) -> int:
     name = str(spelling).strip().upper().removeprefix("TENSOR(").removesuffix(")")
     if name not in _SPELLINGS:
         hint = suggest(name, [datatype.name for datatype in BY_ONNX.values()])
-        raise Fault("unknown_datatype", f"There is no datatype {show(spelling)}: {hint}")
+        raise GraphError("unknown_datatype", f"There is no datatype {show(spelling)}: {hint}")
     return _SPELLINGS[name]
 
 
 def read_shape(sizes: Sequence[Any]) -> list[Dimension]:
     if isinstance(sizes, str | int):
-        raise Fault("bad_shape", f"{show(sizes)} is not a shape: give a list, such as [{show(sizes)}].")
+        raise GraphError("bad_shape", f"{show(sizes)} is not a shape: give a list, such as [{show(sizes)}].")
     return [_read_dimension(size) for size in sizes]
 
 
@@ -50,22 +50,24 @@ def _read_dimension(size: Any) -> Dimension:
         return None
     if isinstance(size, str) or (type(size) is int and 0 <= size <= INT64_MAX):
         return size
-    raise Fault("bad_shape", f"{show(size)} is not a dimension: give a size, a name, or -1 for any size.")
+    raise GraphError(
+        "bad_shape", f"{show(size)} is not a dimension: give a size, a name, or -1 for any size."
+    )
 
 
 def read_type(port: Mapping[str, Any]) -> TypeProto:
     """The type of an input or output, from the fields that `GET /models` also uses."""
     if port.get("datatype") is None:
-        raise Fault("missing_field", "The field 'datatype' is missing: add one, such as \"FP32\".")
+        raise GraphError("missing_field", "The field 'datatype' is missing: add one, such as \"FP32\".")
     kind = port.get("kind", "tensor")
     if kind not in KINDS:
-        raise Fault("bad_field", f"There is no kind {show(kind)}: {suggest(kind, KINDS)}")
+        raise GraphError("bad_field", f"There is no kind {show(kind)}: {suggest(kind, KINDS)}")
     shape = None if port.get("shape") is None else read_shape(port["shape"])
     make = helper.make_sparse_tensor_type_proto if kind == "sparse_tensor" else helper.make_tensor_type_proto
     found = make(read_datatype(port["datatype"]), shape)
     if kind in ("map", "sequence_of_maps"):
         if "key_datatype" not in port:
-            raise Fault("missing_field", "A map needs the field 'key_datatype': add BYTES or INT64.")
+            raise GraphError("missing_field", "A map needs the field 'key_datatype': add BYTES or INT64.")
         found = helper.make_map_type_proto(read_datatype(port["key_datatype"]), found)
     if kind in ("sequence", "sequence_of_maps"):
         found = helper.make_sequence_type_proto(found)

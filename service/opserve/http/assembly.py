@@ -14,7 +14,7 @@ from opserve.inference.entry import Inference
 from opserve.models.changes import Changes
 from opserve.models.registry import Registry
 from opserve.settings import ServerSettings
-from opserve.supervisor.workshop import Workshop
+from opserve.supervisor.supervisor import Supervisor
 
 _BLOCKING_THREADS = 32  # for the store and the disk; a slow upload or an outage must not hold them all
 _GIL_SECONDS = 2e-4  # how long another thread may keep the event loop waiting; the default is 5 ms
@@ -22,15 +22,15 @@ _GIL_SECONDS = 2e-4  # how long another thread may keep the event loop waiting; 
 
 @contextlib.asynccontextmanager
 async def assembled(
-    settings: ServerSettings, workshop: Workshop, bound_address: str
+    settings: ServerSettings, supervisor: Supervisor, bound_address: str
 ) -> AsyncIterator[tuple[Parts, InferenceRoutes]]:
     for folder in settings.models:
         if not folder.is_dir():
             raise BadRequest(f"--models {folder} is not a folder; give the folder that holds the models.")
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_THREADS))
     sys.setswitchinterval(_GIL_SECONDS)
-    registry = Registry(settings, workshop)
-    await workshop.open()
+    registry = Registry(settings, supervisor)
+    await supervisor.open()
     await registry.open()
     try:
         inference, access = Inference(registry), Access(settings, bound_address)

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from opserve.errors import BadRequest, TooLarge
 from opserve.store.names import check_file_name
-from opserve.supervisor.workshop import MODEL_FILE
+from opserve.supervisor.supervisor import MODEL_FILE
 
 MAX_JSON_BYTES = 16 << 20
 MAX_FILES = 4096

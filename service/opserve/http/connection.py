@@ -13,14 +13,14 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from opserve.codecs._compiled import add_field, add_url, begin_head, read_usual_head
+from opserve.codecs.values import Bytes
 from opserve.errors import OpserveError, Unavailable
 from opserve.http.exchange import Exchange
 from opserve.http.inference import InferenceRoutes
 from opserve.http.large_bodies import BodyReader, IncomingBody
-from opserve.http.patience import MAX_HEAD_BYTES, PatientProtocol, head_too_large, in_turns
+from opserve.http.timeouts import MAX_HEAD_BYTES, TimeoutProtocol, head_too_large, in_turns
 from opserve.inference.budget import SMALL_BYTES
 from opserve.inference.request import Request
-from opserve.values import Bytes
 
 _JOINED_BYTES = 16 << 10  # a shorter body is cheaper to copy than to write by itself
 
@@ -37,7 +37,7 @@ class _DirectCycle:
         """As `message_event`: no task is waiting."""
 
 
-class Connection(PatientProtocol):
+class Connection(TimeoutProtocol):
     routes: ClassVar[InferenceRoutes]
     is_direct: ClassVar[bool]  # False sends everything through ASGI
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from opserve.codecs.signature import Port
 from opserve.inference.statistics import STAGES
 from opserve.models.model import Model
 from opserve.models.version import Version
-from opserve.signature import Port
-from opserve.store.triton import TritonTensor
+from opserve.repository.triton import TritonTensor
 
 TRITON_STAGES = {
     "queue": "queue",

@@ -10,11 +10,11 @@ from opserve.codecs._compiled import reply_head
 from opserve.codecs.codec import Codec
 from opserve.codecs.compression import MAX_COMPRESSED_REPLY, compress
 from opserve.codecs.interface import Interface
+from opserve.codecs.values import LARGE_BYTES, Allocate, Bytes, Values
 from opserve.errors import OpserveError
 from opserve.http.replies import error_parts, log, log_request
 from opserve.inference.request import Request
 from opserve.inference.timings import describe_run
-from opserve.values import LARGE_BYTES, Allocate, Bytes, Values
 
 _JSON = b"content-type: application/json\r\n"
 _BINARY = b"content-type: application/octet-stream\r\ninference-header-content-length: %d\r\n"

@@ -10,15 +10,15 @@ from starlette.types import Receive, Send
 
 from opserve.codecs.codec import OIP, PLAIN, PREDICT
 from opserve.codecs.compression import decompress, reply_encoding, request_encoding
+from opserve.codecs.values import Bytes
 from opserve.errors import BadRequest, NotFound
 from opserve.http.access import Access
 from opserve.http.exchange import Exchange, Respond
 from opserve.http.large_bodies import IncomingBody, body_too_large
-from opserve.http.patience import in_turns
 from opserve.http.replies import Headers, request_id_of
+from opserve.http.timeouts import in_turns
 from opserve.inference.entry import Inference
 from opserve.inference.request import Request
-from opserve.values import Bytes
 
 _ROUTE = re.compile(r"(/v2|(/v1)|)/models/([^/]+)(?:/versions/([^/]+))?(?(2):predict|/infer)")
 _CODECS = {"": PLAIN, "/v2": OIP, "/v1": PREDICT}

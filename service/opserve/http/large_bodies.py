@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from opserve.errors import TooLarge, Unavailable
 from opserve.http.exchange import Exchange
-from opserve.http.patience import BYTES_A_TURN, PatientProtocol
+from opserve.http.timeouts import BYTES_A_TURN, TimeoutProtocol
 from opserve.inference.budget import SMALL_BYTES
 from opserve.inference.entry import Inference
 from opserve.inference.request import Request
@@ -60,7 +60,7 @@ class IncomingBody:
 class BodyReader(asyncio.BufferedProtocol):
     """Stands in for a connection while the rest of a body arrives, so that the kernel writes it in place."""
 
-    def __init__(self, connection: PatientProtocol, body: IncomingBody, then: Callable[[], None]) -> None:
+    def __init__(self, connection: TimeoutProtocol, body: IncomingBody, then: Callable[[], None]) -> None:
         self._connection, self._body, self._then = connection, body, then
         self._transport = connection.transport
         self._turn_ends_at = body.received + BYTES_A_TURN

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from opserve.http.descriptions import TRITON_STAGES
 from opserve.http.metrics_text import Family, Histogram, label
 from opserve.inference.statistics import STAGE_BOUNDS, STAGES, Statistics
-from opserve.machine import resident_bytes
 from opserve.models.version import Version
+from opserve.system.machine import resident_bytes
 
 Series = Iterator[tuple[Family, str]]
 

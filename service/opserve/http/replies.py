@@ -10,8 +10,7 @@ import orjson
 from starlette.responses import Response
 
 from opserve.codecs._compiled import is_safe_id
-from opserve.errors import OpserveError
-from opserve.statuses import status_of
+from opserve.errors import OpserveError, status_of
 
 Headers = dict[bytes, bytes]  # by lowercase name
 

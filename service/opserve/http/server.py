@@ -16,10 +16,10 @@ from opserve.errors import OpserveError
 from opserve.http.app import Gate
 from opserve.http.assembly import assembled
 from opserve.http.connection import Connection
-from opserve.http.patience import KEEP_ALIVE_SECONDS, Limits, PatientProtocol
+from opserve.http.timeouts import KEEP_ALIVE_SECONDS, Limits, TimeoutProtocol
 from opserve.settings import ServerSettings
-from opserve.supervisor.forks import Forks
-from opserve.supervisor.workshop import Workshop
+from opserve.supervisor.fork_client import ForkClient
+from opserve.supervisor.supervisor import Supervisor
 
 _BACKLOG = 4096
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -50,19 +50,19 @@ class _Server(uvicorn.Server):
         if now - self._inspected >= 1:
             self._inspected = now
             for connection in list(self.server_state.connections):
-                if isinstance(connection, PatientProtocol):
+                if isinstance(connection, TimeoutProtocol):
                     connection.inspect(now, 1)
 
 
-def run(settings: ServerSettings, forks: Forks) -> None:
+def run(settings: ServerSettings, fork_client: ForkClient) -> None:
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     _reuse_large_buffers()
-    workshop = Workshop(settings, forks)
+    supervisor = Supervisor(settings, fork_client)
     try:
-        uvloop.run(_serve(settings, workshop))
+        uvloop.run(_serve(settings, supervisor))
     finally:
-        workshop.close()
+        supervisor.close()
 
 
 def _reuse_large_buffers() -> None:
@@ -72,10 +72,10 @@ def _reuse_large_buffers() -> None:
         set_option(_M_TRIM_THRESHOLD, 64 << 20)
 
 
-async def _serve(settings: ServerSettings, workshop: Workshop) -> None:
+async def _serve(settings: ServerSettings, supervisor: Supervisor) -> None:
     listener = _listen(settings)
     address, port = listener.getsockname()[:2]
-    async with assembled(settings, workshop, address) as (parts, routes):
+    async with assembled(settings, supervisor, address) as (parts, routes):
         Connection.limits = Limits(
             settings.max_connections, settings.client_timeout_s, parts.inference.budget
         )

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from opserve.codecs._compiled import check_arrays
 from opserve.codecs.interface import Interface
+from opserve.codecs.values import Allocate, Values
 from opserve.errors import OpserveError
 from opserve.inference.entry import Inference
 from opserve.inference.request import Request
-from opserve.values import Allocate, Values
 
 
 class Answer(NamedTuple):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from opserve.codecs.values import Values
 from opserve.inference.request import Request, Run
 from opserve.ipc.merging import Join, Place, Verdict, merge
-from opserve.values import Values
 
 
 class Batch:

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from opserve.inference.cores import Cores
-from opserve.inference.overload import Patience, too_late
+from opserve.inference.overload import HangUps, too_late
 from opserve.inference.request import Request
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ class Converters:
         self._threads = ThreadPoolExecutor(cores.total, "convert")
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[tuple[Request, asyncio.Future[None]]] = deque()
-        self._patience = Patience()
+        self._hang_ups = HangUps()
 
     async def encode(self, function: Callable[..., T], *arguments: Any) -> T:
         """Goes before all that waits to be decoded, since its run has been paid for."""
@@ -39,7 +39,7 @@ class Converters:
             if not turn.cancelled() and not turn.exception():
                 self._end_turn()
             if request.finished:
-                self._patience.hung_up(request, monotonic())
+                self._hang_ups.hung_up(request, monotonic())
             raise
         finally:
             del turn  # as in `_convert`
@@ -71,7 +71,7 @@ class Converters:
                 waiting.popleft()  # the other half of its time is for the run
                 turn.set_exception(too_late(oldest, now))
             else:
-                _, turn = waiting.pop() if self._patience.will_leave(oldest, now) else waiting.popleft()
+                _, turn = waiting.pop() if self._hang_ups.will_leave(oldest, now) else waiting.popleft()
                 if not turn.done():
                     self._cores.conversions += 1
                     turn.set_result(None)

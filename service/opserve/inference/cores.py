@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
-from opserve.inference.lingering import LingeringLoop
+from opserve.inference.busy_polling import BusyLoop
 
 LIGHT_SECONDS = 3e-4  # a shorter run is over before it could have been given a turn
 _MUCH_LONGER = 8
@@ -33,7 +33,7 @@ class Cores:
     def __init__(self, total: int) -> None:
         self.total = total
         self.conversions = 0  # large bodies that are being decoded or encoded
-        self.lingering = LingeringLoop(total)
+        self.busy_loop = BusyLoop(total)
         self._claims: list[Claim] = []
         self._claimed = 0
         self._waiting: dict[User, None] = {}  # in order

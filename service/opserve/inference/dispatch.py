@@ -1,4 +1,4 @@
-"""Feeds a worker's lanes from the scheduler, as far as the cores allow, and hears their answers."""
+"""Feeds a worker's instances from the scheduler, as far as the cores allow, and hears their answers."""
 
 import asyncio
 import functools
@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any, Protocol
 
 from opserve.codecs._compiled import size_in_bytes
+from opserve.codecs.values import LARGE_BYTES, Values
 from opserve.errors import OpserveError
 from opserve.inference.batches import Batch
 from opserve.inference.cores import LIGHT_SECONDS, Claim, Cores
@@ -18,12 +19,11 @@ from opserve.inference.scheduler import Scheduler
 from opserve.inference.statistics import Statistics
 from opserve.ipc.mailbox import Mailbox, join_on_sending
 from opserve.ipc.merging import Verdict
-from opserve.ipc.messages import AllowHelpers, Plan, StopRun
+from opserve.ipc.messages import AllowHelpers, Plan, RunBatch, RunResult, StopRun
 from opserve.supervisor.handle import Worker
-from opserve.values import LARGE_BYTES, Values
 
 _TIME_TO_STOP_SECONDS = 0.1  # for a run that can stop, before its worker is killed
-_OVERDUE_SECONDS = 0.005  # after which light work no longer waits for a run, but takes another lane
+_OVERDUE_SECONDS = 0.005  # after which light work no longer waits for a run, but takes another instance
 
 Deliver = Callable[[list[Request]], None]
 
@@ -38,7 +38,7 @@ class Owner(Protocol):
     def drained(self) -> None: ...
 
 
-class _Lane:
+class _Instance:
     def __init__(self, index: int, mailbox: Mailbox) -> None:
         self.index = index
         self.mailbox = mailbox
@@ -58,26 +58,26 @@ class Dispatcher:
         self._plan = plan
         self._cores = cores
         self._loop = asyncio.get_running_loop()
-        self._lanes: list[_Lane] = []
-        self._free: list[_Lane] = []
+        self._instances: list[_Instance] = []
+        self._free: list[_Instance] = []
         self._helpers = 0  # that the worker may use
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
     def attach(self, worker: Worker) -> None:
         self._worker, self.killed, self._helpers = worker, False, self._plan.pool_threads - 1
-        self._lanes = [_Lane(index, mailbox) for index, mailbox in enumerate(worker.lanes)]
-        self._free = self._lanes[::-1]
-        for lane in self._lanes:
-            self._loop.add_reader(lane.mailbox.bell.fileno(), self._hear_lane, lane)
+        self._instances = [_Instance(index, mailbox) for index, mailbox in enumerate(worker.mailboxes)]
+        self._free = self._instances[::-1]
+        for instance in self._instances:
+            self._loop.add_reader(instance.mailbox.socket.fileno(), self._hear_instance, instance)
 
     def detach(self) -> None:
-        lanes, self._lanes, self._free = self._lanes, [], []
-        for lane in lanes:
-            self._loop.remove_reader(lane.mailbox.bell.fileno())
-            if lane.claim:
-                self._cores.release(lane.claim, monotonic())
-            lane.batch = lane.claim = None
+        instances, self._instances, self._free = self._instances, [], []
+        for instance in instances:
+            self._loop.remove_reader(instance.mailbox.socket.fileno())
+            if instance.claim:
+                self._cores.release(instance.claim, monotonic())
+            instance.batch = instance.claim = None
 
     def close(self) -> None:
         self.detach()
@@ -98,7 +98,7 @@ class Dispatcher:
 
     def cancel(self, request: Request) -> None:
         self._scheduler.cancel(request)
-        self._scheduler.patience.hung_up(request, now := monotonic())
+        self._scheduler.hang_ups.hung_up(request, now := monotonic())
         self._stop_needless_runs(now)
         self.advance(now)
 
@@ -123,11 +123,11 @@ class Dispatcher:
             self._worker.send(AllowHelpers(count))
 
     def start_period(self) -> None:
-        for lane in self._lanes:
-            lane.mailbox.pages.start_period()
+        for instance in self._instances:
+            instance.mailbox.pages.start_period()
 
     def trim(self) -> bool:
-        return any(lane.mailbox.pages.trim() for lane in self._free)
+        return any(instance.mailbox.pages.trim() for instance in self._free)
 
     def _may_start(self, now: float) -> bool:
         if not self._plan.elastic:
@@ -135,7 +135,7 @@ class Dispatcher:
         running, seconds = self._scheduler.running, self._scheduler.next_seconds()
         if seconds >= LIGHT_SECONDS:
             moment = self._cores.turn_at(self, seconds, now, is_running=bool(running))
-        elif running:  # it will be cheaper in one batch, once the lane is free
+        elif running:  # it will be cheaper in one batch, once the instance is free
             moment = running[-1].run.started + _OVERDUE_SECONDS
         else:
             return True
@@ -144,47 +144,48 @@ class Dispatcher:
         return moment <= now
 
     def _dispatch(self, batch: Batch, now: float) -> None:
-        lane = self._free[-1]
-        lane.number += 1
+        instance = self._free[-1]
+        instance.number += 1
         seconds, plan = self._scheduler.cost.seconds(batch.size), self._plan
         if seconds >= LIGHT_SECONDS:
             cores = 1 if plan.elastic else plan.threads_each
-            lane.claim = self._cores.claim(self, cores, seconds, now)
+            instance.claim = self._cores.claim(self, cores, seconds, now)
         elif len(batch.requests) > 1:
             self._cores.note_crowd(now)
         else:
-            self._cores.lingering.note_run(now)
-        helpers = self._choose_helpers(lane, now) if plan.elastic and plan.pool_threads > 1 else None
-        order = lane.number, batch.outputs, batch.wants_profile, batch.sample_places(lane.number), helpers
+            self._cores.busy_loop.note_run(now)
+        helpers = self._choose_helpers(instance, now) if plan.elastic and plan.pool_threads > 1 else None
+        places = batch.sample_places(instance.number)
+        order = RunBatch(instance.number, batch.outputs, batch.wants_profile, places, helpers)
         try:
-            lane.mailbox.send(order, batch.inputs(join_on_sending))
+            instance.mailbox.send(order, batch.inputs(join_on_sending))
         except OpserveError as error:
             self._scheduler.fail(batch, error)
-            if claim := lane.claim:
-                lane.claim = None
+            if claim := instance.claim:
+                instance.claim = None
                 self._cores.release(claim, now)
         except OSError:  # the worker has died, which the owner is about to hear
             self._scheduler.interrupt(batch)
             self._free.clear()
         else:
-            lane.batch = batch
+            instance.batch = batch
             self._free.pop()
             if helpers is not None:
                 self._helpers = helpers
 
-    def _choose_helpers(self, lane: _Lane, now: float) -> int:
+    def _choose_helpers(self, instance: _Instance, now: float) -> int:
         about_to_start = min(self._scheduler.waiting, len(self._free) - 1)
-        each = self._cores.helpers(about_to_start + (lane.claim is None), now)
+        each = self._cores.helpers(about_to_start + (instance.claim is None), now)
         return min(each * len(self._scheduler.running), self._plan.pool_threads - 1)
 
-    def _hear_lane(self, lane: _Lane) -> None:
+    def _hear_instance(self, instance: _Instance) -> None:
         try:
-            (failure, seconds, profile), outputs = lane.mailbox.receive()
+            (seconds, failure, profile), outputs = instance.mailbox.receive(RunResult)
         except EOFError:
-            self._loop.remove_reader(lane.mailbox.bell.fileno())
+            self._loop.remove_reader(instance.mailbox.socket.fileno())
             self._free.clear()
             return None
-        batch, scheduler = lane.batch, self._scheduler
+        batch, scheduler = instance.batch, self._scheduler
         assert batch
         run = batch.run
         run.ended = monotonic()
@@ -195,34 +196,34 @@ class Dispatcher:
                 self._owner.statistics.nodes.add(profile)
             run.output_bytes = size_in_bytes(outputs)
             if run.output_bytes < LARGE_BYTES:
-                return self._finish(lane, seconds, keep_small(outputs))
+                return self._finish(instance, seconds, keep_small(outputs))
             return keep_large(
-                batch, outputs, scheduler.allocate, functools.partial(self._finish, lane, seconds)
+                batch, outputs, scheduler.allocate, functools.partial(self._finish, instance, seconds)
             )
         if isinstance(failure, Verdict):
             scheduler.distrust(batch)
             self._owner.change_verdict(failure)
-        elif failure is True:
+        elif failure == "stopped":
             scheduler.cost.record_stopped(seconds, batch.size)
             scheduler.interrupt(batch)
         else:
             scheduler.fail(batch, failure)
-        return self._free_lane(lane)
+        return self._free_instance(instance)
 
-    def _finish(self, lane: _Lane, seconds: float, outputs: Values) -> None:
-        if batch := lane.batch:  # unless the worker died while they were copied
+    def _finish(self, instance: _Instance, seconds: float, outputs: Values) -> None:
+        if batch := instance.batch:  # unless the worker died while they were copied
             if withdrawn := self._scheduler.finish(batch, outputs, seconds):
                 self._owner.change_verdict(withdrawn)
-            self._free_lane(lane)
+            self._free_instance(instance)
 
-    def _free_lane(self, lane: _Lane) -> None:
-        now, claim = monotonic(), lane.claim
-        lane.batch = lane.claim = None
-        lane.mailbox.pages.trim()  # a busy lane is free at no other time
+    def _free_instance(self, instance: _Instance) -> None:
+        now, claim = monotonic(), instance.claim
+        instance.batch = instance.claim = None
+        instance.mailbox.pages.trim()  # a busy instance is free at no other time
         if claim:
             self._cores.release(claim, now)
-        if self._lanes and not self.killed:
-            self._free.append(lane)
+        if self._instances and not self.killed:
+            self._free.append(instance)
         self.advance(now)
 
     def _wake_at(self, moment: float) -> None:
@@ -240,15 +241,15 @@ class Dispatcher:
 
     def _stop_needless_runs(self, now: float) -> None:
         """A run stops only between nodes. A worker stuck inside one is killed at the model's deadline."""
-        for lane in self._lanes:
-            if (batch := lane.batch) is None or batch.run.ended:
+        for instance in self._instances:
+            if (batch := instance.batch) is None or batch.run.ended:
                 continue
             if not batch.abandoned:
                 if now < (stop_at := self._scheduler.stop_at(batch)):
                     self._wake_at(stop_at)
                     continue
                 batch.abandoned = True
-                self._worker.send(StopRun(lane.index, lane.number))
+                self._worker.send(StopRun(instance.index, instance.number))
             kill_at = batch.run.started + self._scheduler.settings.timeout_ms / 1000 + _TIME_TO_STOP_SECONDS
             if now < kill_at:
                 self._wake_at(kill_at)

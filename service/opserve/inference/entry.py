@@ -11,13 +11,13 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from opserve.codecs._compiled import size_in_bytes
+from opserve.codecs.values import Array, Values, private_bytes
 from opserve.errors import OpserveError
 from opserve.inference.budget import Budget
 from opserve.inference.converters import Converters
 from opserve.inference.overload import deadline_exceeded
 from opserve.inference.request import Request
 from opserve.settings import ModelSettings
-from opserve.values import Array, Values, private_bytes
 
 if TYPE_CHECKING:
     from opserve.models.registry import Registry

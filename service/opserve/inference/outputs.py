@@ -1,4 +1,4 @@
-"""Copies a run's outputs out of its lane, whose memory the next run will overwrite."""
+"""Copies a run's outputs out of its instance, whose memory the next run will overwrite."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from opserve.codecs.values import Allocate, Array, Values, empty_array
 from opserve.inference.batches import Batch
-from opserve.values import Allocate, Array, Values, empty_array
 
 _COPIED_ON_THE_LOOP = 2 << 20
 _COPIERS = ThreadPoolExecutor(thread_name_prefix="copy")  # the loop's own threads may all wait for the store

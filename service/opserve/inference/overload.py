@@ -29,14 +29,14 @@ class Backlog:
                 sorted(column)[middle] for column in zip(*self._runs, strict=True)
             )
 
-    def is_too_long(self, request: Request, count: float, size: float, lanes: int) -> bool:
+    def is_too_long(self, request: Request, count: float, size: float, instances: int) -> bool:
         """Whether that many requests, of that size in all, would take up its time."""
-        spare = ((request.deadline - request.arrived) / _MARGIN - self._per_run) * lanes
+        spare = ((request.deadline - request.arrived) / _MARGIN - self._per_run) * instances
         # Whether the cost follows the number of requests or their size is not known.
         return count * self._per_request > spare and size * self._per_byte > spare
 
 
-class Patience:
+class HangUps:
     """How long callers wait before they hang up, which is a deadline that they did not state."""
 
     def __init__(self) -> None:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from opserve.codecs.interface import Interface
+from opserve.codecs.values import Allocate, Values
 from opserve.errors import OpserveError
-from opserve.run_profile import RunProfile
-from opserve.values import Allocate, Values
+from opserve.ipc.run_profile import RunProfile
 
 if TYPE_CHECKING:
     from opserve.inference.dispatch import Dispatcher

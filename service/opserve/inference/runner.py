@@ -8,6 +8,7 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any
 
+from opserve.codecs.values import Array, private_bytes
 from opserve.errors import OpserveError, Unavailable, WorkerDied
 from opserve.inference.cores import Cores
 from opserve.inference.cost import Cost
@@ -16,12 +17,11 @@ from opserve.inference.request import Request
 from opserve.inference.scheduler import Scheduler
 from opserve.inference.statistics import Statistics
 from opserve.ipc.merging import Verdict
-from opserve.ipc.messages import Plan, RestartSampling, ShareSampling, TrialsBegin
-from opserve.run_profile import RunProfile
+from opserve.ipc.messages import Plan, RestartSampling, ShareSampling, ToServer, TrialsBegin
+from opserve.ipc.run_profile import RunProfile
 from opserve.settings import ModelSettings
 from opserve.supervisor.handle import Worker, describe_exit
-from opserve.supervisor.workshop import Loaded
-from opserve.values import Array, private_bytes
+from opserve.supervisor.supervisor import Loaded
 
 Relaunch = Callable[[ModelSettings, Plan], Awaitable[Loaded]]
 
@@ -44,7 +44,7 @@ class Runner:
         self.fault: OpserveError | None = None  # why the worker could not be replaced
         plan = loaded.report.plan
         free = (p.name for p in self.report.signature.inputs if p.shape and type(p.shape[0]) is not int)
-        cost, capacity = Cost(plan.run_seconds, plan.run_bytes), loaded.worker.lanes[0].capacity
+        cost, capacity = Cost(plan.run_seconds, plan.run_bytes), loaded.worker.mailboxes[0].capacity
         self.scheduler = Scheduler(
             plan.verdict,
             loaded.settings,
@@ -157,19 +157,19 @@ class Runner:
         self._attach(loaded.worker)
         self.dispatcher.advance(monotonic())
 
-    def _hear_worker(self, message: RunProfile | TrialsBegin | Verdict) -> None:
+    def _hear_worker(self, message: ToServer) -> None:
         if isinstance(message, RunProfile):
             self.statistics.nodes.add(message)
         elif isinstance(message, TrialsBegin):
             self._probing = True
-        else:
+        elif isinstance(message, Verdict):
             self._probing = False
             self.change_verdict(message)
             self.dispatcher.advance(monotonic())
 
     def change_verdict(self, verdict: Verdict) -> None:
         current = self.scheduler.verdict
-        if current.enabled or current.pending:  # a refusal is final, whatever another lane reports later
+        if current.enabled or current.pending:  # a refusal is final, whatever another instance reports later
             state = "on, without padding" if verdict.enabled else "off"
             log.warning("Batching is now %s. %s", state, verdict.reason, extra=self.labels)
             self.scheduler.change_verdict(verdict)

@@ -9,17 +9,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from opserve.codecs._compiled import size_in_bytes
+from opserve.codecs.values import Allocate, Values, private_bytes
 from opserve.errors import OpserveError, TooLarge, Unavailable
 from opserve.inference.batch_size import BatchSize
 from opserve.inference.batches import Batch
 from opserve.inference.cost import Cost
-from opserve.inference.overload import Backlog, Patience, deadline_exceeded, too_late
+from opserve.inference.overload import Backlog, HangUps, deadline_exceeded, too_late
 from opserve.inference.queue import Queue
 from opserve.inference.request import Request, Run
 from opserve.inference.splits import Split
 from opserve.ipc.merging import Verdict, cut_outputs, merge_key, misshapen_output
 from opserve.settings import ModelSettings
-from opserve.values import Allocate, Values, private_bytes
 
 MAX_QUEUE_BYTES = 256 << 20
 _RUN_MARGIN = 1.1
@@ -46,7 +46,7 @@ class Scheduler:
         self.settings = settings
         self.cost = cost
         self.allocate: Allocate = private_bytes
-        self.patience = Patience()
+        self.hang_ups = HangUps()
         self.queue = Queue()
         self.retries: deque[list[Request]] = deque()
         self.running: list[Batch] = []
@@ -210,14 +210,14 @@ class Scheduler:
             request.rows = shape[0] if shape else 1
 
     def _would_be_late(self, request: Request) -> bool:
-        queue, lanes, is_too_long = self.queue, len(self.running) or 1, self._backlog.is_too_long
-        if not is_too_long(request, queue.count + 1, queue.size + request.size, lanes):  # quicker to tell
+        queue, instances, is_too_long = self.queue, len(self.running) or 1, self._backlog.is_too_long
+        if not is_too_long(request, queue.count + 1, queue.size + request.size, instances):  # quicker to tell
             return False
         rows = math.inf if request.key is None else self._row_limit(request, math.inf)[0]
         count, size = queue.ahead_of(request.key, max(rows, request.rows))
         if count and request.rows > rows:  # it takes several runs itself
             count, size = count + 1, size + request.size
-        return is_too_long(request, count, size, lanes)
+        return is_too_long(request, count, size, instances)
 
     def _withdraw(self, request: Request) -> None:
         if request.queued:
@@ -230,13 +230,13 @@ class Scheduler:
         groups = self.queue.groups.values()
         for group in groups:
             if not self.settings.max_delay_ms or self._ready_at(group) <= now:
-                if now < self.patience.holds_until and self._will_leave(group[-1], now):
+                if now < self.hang_ups.holds_until and self._will_leave(group[-1], now):
                     return max(groups, key=lambda other: other[-1].began)
                 return group
         return None
 
     def _will_leave(self, request: Request, now: float) -> bool:
-        return self.patience.will_leave(request, now, self.cost.least_seconds(request.size))
+        return self.hang_ups.will_leave(request, now, self.cost.least_seconds(request.size))
 
     def _ready_at(self, group: deque[Request]) -> float:
         first = group[0]
@@ -260,9 +260,9 @@ class Scheduler:
     def _draw(self, group: deque[Request], now: float) -> Batch | None:
         """None if it refused a request instead."""
         first, fresh = group[0], None
-        if now < self.patience.holds_until and self._will_leave(first, now):
-            first, fresh = group[-1], now - self.patience.usual / 2
-        allowed = first.deadline - first.began if fresh is None else self.patience.usual
+        if now < self.hang_ups.holds_until and self._will_leave(first, now):
+            first, fresh = group[-1], now - self.hang_ups.usual / 2
+        allowed = first.deadline - first.began if fresh is None else self.hang_ups.usual
         rows, limit = (first.rows, 0) if first.key is None else self._row_limit(first, allowed)
         due, turns = -math.inf, 1
         if is_split := first.rows > rows or first.split:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from opserve.codecs._compiled import size_in_bytes
+from opserve.codecs.values import Allocate, Array, Values, empty_array
 from opserve.inference.request import Request
 from opserve.ipc.merging import Verdict, cut_inputs
-from opserve.values import Allocate, Array, Values, empty_array
 
 
 class Split:

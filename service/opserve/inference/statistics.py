@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from opserve.codecs._compiled import count_stages
+from opserve.codecs.values import Array
 from opserve.inference.timings import NodeTimings
-from opserve.values import Array
 
 STAGES = ("decode", "queue", "run", "encode")
 STAGE_BOUNDS = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opserve.run_profile import ProfiledNode, RunProfile
+from opserve.ipc.run_profile import ProfiledNode, RunProfile
 
 # A window holds the latest runs that fit both of its limits, and always at least one.
 WINDOW_RUNS = 256

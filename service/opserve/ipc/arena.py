@@ -7,8 +7,8 @@ from collections import deque
 
 import numpy as np
 
+from opserve.codecs.values import Array, private_bytes
 from opserve.ipc.pages import Pages
-from opserve.values import Array, private_bytes
 
 ALIGNMENT = 64
 

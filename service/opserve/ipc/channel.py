@@ -4,7 +4,9 @@ import pickle
 import socket
 import struct
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
+
+from opserve.ipc.messages import ToServer, ToWorker
 
 if TYPE_CHECKING:
     import asyncio  # it would cost the workers megabytes, since it brings ssl
@@ -12,15 +14,15 @@ if TYPE_CHECKING:
 _LENGTH = struct.Struct("<Q")
 
 
-def frame(message: Any) -> bytes:
+def frame(message: ToServer | ToWorker) -> bytes:
     payload = pickle.dumps(message)
     return _LENGTH.pack(len(payload)) + payload
 
 
-async def read_message(reader: "asyncio.StreamReader") -> Any:
+async def read_message(reader: "asyncio.StreamReader") -> ToServer:
     """The server's end. Raises EOFError when the worker is gone."""
     (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
-    return pickle.loads(await reader.readexactly(length))
+    return cast(ToServer, pickle.loads(await reader.readexactly(length)))
 
 
 class Channel:
@@ -31,11 +33,11 @@ class Channel:
         self._reader = connection.makefile("rb")
         self._sending = threading.Lock()
 
-    def send(self, message: Any) -> None:
+    def send(self, message: ToServer) -> None:
         framed = frame(message)
         with self._sending:
             self._connection.sendall(framed)
 
-    def receive(self) -> Any:
+    def receive(self) -> ToWorker:
         self._reader.read(_LENGTH.size)
-        return pickle.load(self._reader)
+        return cast(ToWorker, pickle.load(self._reader))

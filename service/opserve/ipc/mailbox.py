@@ -1,4 +1,4 @@
-"""How batches and their outputs cross between the server and one lane of a worker.
+"""How batches and their outputs cross between the server and one instance of a worker.
 
 Tensors go through shared memory, and a socket says when they are there. Each side writes in its own half.
 """
@@ -7,18 +7,20 @@ import mmap
 import pickle
 import socket
 import struct
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from opserve.codecs._compiled import copy_rows
+from opserve.codecs.values import Array, Values
 from opserve.errors import TooLarge
 from opserve.ipc.arena import ALIGNMENT, Arena
+from opserve.ipc.messages import RunBatch, RunResult
 from opserve.ipc.pages import Pages
-from opserve.values import Array, Values
 from opserve_ops.datatypes import BY_NUMPY, DATATYPES
 
-_RING = struct.Struct("<QQ")
+_Header = TypeVar("_Header", RunBatch, RunResult)
+_SPAN = struct.Struct("<QQ")
 _COPIED_BYTES = 32 << 10  # less is quicker to copy than to look for in the arena
 
 
@@ -36,9 +38,9 @@ def join_on_sending(arrays: list[Array]) -> _Rows | Array:
 
 
 class Mailbox:
-    def __init__(self, bell: socket.socket, memory: int, arena: Arena | mmap.mmap) -> None:
+    def __init__(self, connection: socket.socket, memory: int, arena: Arena | mmap.mmap) -> None:
         """The server's end gets the worker's Arena, and the worker's end a mapping of the same memory."""
-        self.bell = bell
+        self.socket = connection
         self._memory = mmap.mmap(memory, 0)
         self.capacity = len(self._memory) // 2  # of each half
         self.pages = Pages(self._memory, 2)  # to be trimmed only between runs
@@ -46,7 +48,7 @@ class Mailbox:
         self._mapped_arena = None if isinstance(arena, Arena) else arena
         self._start = 0 if self._arena else self.capacity
 
-    def send(self, note: Any, values: Values) -> None:
+    def send(self, header: RunBatch | RunResult, values: Values) -> None:
         """An array that lies in the arena stays there, so it must live until the answer has come."""
         memory, at = self._memory, self._start
         placed, others, copies = [], {}, []
@@ -63,26 +65,26 @@ class Mailbox:
             copies.append((value.arrays if kind is _Rows else [value], at))
             placed.append((name, datatype, value.shape, False, at))
             at += size + -size % ALIGNMENT
-        letter = pickle.dumps((note, placed, others))
-        self._check_room(end := at + len(letter))  # first, since nobody would trim the pages of a refusal
+        pickled = pickle.dumps((tuple(header), placed, others))  # a class would cost microseconds
+        self._check_room(end := at + len(pickled))  # first, since nobody would trim the pages of a refusal
         for arrays, start in copies:
             copy_rows(arrays, memory, start)
-        memory[at:end] = letter
-        self.bell.send(_RING.pack(at, end))
+        memory[at:end] = pickled
+        self.socket.send(_SPAN.pack(at, end))
 
-    def receive(self) -> tuple[Any, Values]:
+    def receive(self, kind: type[_Header]) -> tuple[_Header, Values]:
         """The arrays are views, valid until this side sends again. Raises EOFError when the other is gone."""
         try:
-            start, end = _RING.unpack(self.bell.recv(_RING.size))
+            start, end = _SPAN.unpack(self.socket.recv(_SPAN.size))
         except (struct.error, ConnectionError):
             raise EOFError from None
         if (used := (end - 1) % self.capacity + 1) > self.pages.used:
             self.pages.used = used
-        note, placed, values = pickle.loads(self._memory[start:end])
+        header, placed, values = pickle.loads(self._memory[start:end])
         for name, datatype, shape, in_arena, at in placed:
             memory = self._mapped_arena if in_arena else self._memory
             values[name] = np.ndarray(shape, DATATYPES[datatype].numpy, memory, at)
-        return note, values
+        return tuple.__new__(kind, header), values
 
     def _check_room(self, end: int) -> None:
         if (used := end - self._start) > self.capacity:

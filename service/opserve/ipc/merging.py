@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opserve.codecs._compiled import cut_rows, row_key
-from opserve.values import Array, Values
+from opserve.codecs.values import Array, Values
 
 # Where a request lies in a batch: its first row, the row after its last, and its length if padded, else 0.
 Place = tuple[int, int, int]

@@ -1,13 +1,32 @@
-"""What the server and a worker say to each other. A worker does one job; after LoadModel it serves."""
+"""Every message between the server, the fork server and a worker.
+
+The server greets the fork server with a `Setup`. A new worker gets one `Assignment`, and answers it with
+`Done` or an error. After a `LoadModel` it stays, and each of its instances answers a `RunBatch` with a
+`RunResult`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from opserve.errors import Problem
-from opserve.ipc.merging import Verdict
-from opserve.signature import Signature
+from opserve.codecs.signature import Signature
+from opserve.errors import OpserveError, Problem
+from opserve.ipc.merging import Place, Verdict
+from opserve.ipc.run_profile import RunProfile
+
+MOST_FIXED_INSTANCES = 8
+_MOST_ELASTIC_INSTANCES = 32
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The fork server answers with an error, or None."""
+
+    ops: tuple[str, ...]
+    log_format: str
+    log_level: str
+    scratch: Path  # which it removes when the server ends, however that happens
 
 
 @dataclass(frozen=True)
@@ -31,7 +50,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Report:
+class ValidationReport:
     """What validation found."""
 
     signature: Signature
@@ -57,7 +76,7 @@ class Report:
 
 @dataclass(frozen=True)
 class LoadModel:
-    """Gives a Report."""
+    """Gives a ValidationReport."""
 
     path: Path
     cores: int
@@ -72,6 +91,16 @@ class LoadModel:
     session_options: Mapping[str, Any] = field(default_factory=dict)  # from a Triton configuration
     gentle: bool = False  # made-up input has ended a worker: try plain ones, and no probes
     plan: Plan | None = None  # from an earlier worker, which makes trials needless
+
+    @property
+    def is_elastic(self) -> bool:
+        """Runs at once on an accelerator would multiply its memory, whatever the cores are doing."""
+        return self.instances is None and self.threads is None and self.providers == ("CPUExecutionProvider",)
+
+    @property
+    def most_instances(self) -> int:
+        chosen = _MOST_ELASTIC_INSTANCES if self.is_elastic else MOST_FIXED_INSTANCES
+        return self.instances or min(self.cores, chosen)
 
 
 @dataclass(frozen=True)
@@ -108,7 +137,12 @@ class ListOps:
     """Gives the catalogue, as JSON."""
 
 
-Job = LoadModel | CopyModel | BuildSpec | ExportSpec | DrawModel | ListOps
+@dataclass(frozen=True)
+class DescribeSpecs:
+    """Gives the JSON Schema of a spec."""
+
+
+Job = LoadModel | CopyModel | BuildSpec | ExportSpec | DrawModel | ListOps | DescribeSpecs
 
 
 @dataclass(frozen=True)
@@ -119,16 +153,26 @@ class Assignment:
 
 
 @dataclass(frozen=True)
+class Started:
+    pid: int
+
+
+@dataclass(frozen=True)
 class Done:
     result: Any
 
 
 @dataclass(frozen=True)
 class FindModel:
-    """A spec inlines a model. The server answers with its path, or an error."""
+    """A spec inlines a model. The server answers with `FoundModel`, or an error."""
 
     name: str
     version: int | None
+
+
+@dataclass(frozen=True)
+class FoundModel:
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -138,7 +182,7 @@ class TrialsBegin:
 
 @dataclass(frozen=True)
 class StopRun:
-    lane: int
+    instance: int
     number: int
 
 
@@ -157,3 +201,35 @@ class ShareSampling:
 @dataclass(frozen=True)
 class RestartSampling:
     """The timings were reset."""
+
+
+# On a worker's control socket. A Verdict goes both ways, when real requests change it.
+ToWorker = (
+    Assignment
+    | FoundModel
+    | OpserveError
+    | StopRun
+    | AllowHelpers
+    | ShareSampling
+    | RestartSampling
+    | Verdict
+)
+ToServer = Started | FindModel | TrialsBegin | Done | OpserveError | RunProfile | Verdict
+
+
+class RunBatch(NamedTuple):
+    """Goes through an instance's mailbox, with the inputs."""
+
+    number: int
+    outputs: tuple[str, ...]
+    wants_profile: bool
+    rechecked: list[Place]  # the requests to run alone as well, if a check is due
+    helpers: int | None  # the threads of the pool that the worker may use from now on; None for no change
+
+
+class RunResult(NamedTuple):
+    """Comes back through the mailbox, with the outputs."""
+
+    seconds: float
+    failure: OpserveError | Verdict | Literal["stopped"] | None = None  # a Verdict withdraws merging
+    profile: RunProfile | None = None

@@ -6,29 +6,29 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from opserve.codecs.signature import Signature
 from opserve.errors import BadRequest, Conflict, InvalidModel, NotFound, OpserveError, Problem
-from opserve.ipc.messages import Report
+from opserve.ipc.messages import ValidationReport
 from opserve.models.model import Model, Prepared
 from opserve.models.registry import Registry
-from opserve.models.sources import stored_settings
 from opserve.models.version import Version
+from opserve.models.wanted import stored_settings
 from opserve.settings import ModelSettings
-from opserve.signature import Signature
 from opserve.store.names import check_model_name
-from opserve.supervisor.workshop import MODEL_FILE, Loaded
+from opserve.supervisor.supervisor import MODEL_FILE, Loaded
 
 
 class Published(NamedTuple):
     model: Model
     number: int
     created: bool
-    report: Report
+    report: ValidationReport
 
 
 class Changes:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._workshop = registry.workshop
+        self._supervisor = registry.supervisor
         self._slots = asyncio.Semaphore(max(4, registry.settings.threads))
 
     def check_name(self, name: str) -> None:
@@ -43,7 +43,7 @@ class Changes:
     async def validate(self, path: Path, settings: ModelSettings) -> dict[str, Any]:
         try:
             async with self._slots:
-                loaded = await self._workshop.load(path, settings)
+                loaded = await self._supervisor.load(path, settings)
         except InvalidModel as error:
             return refusal_report(error)
         loaded.worker.discard()
@@ -51,11 +51,11 @@ class Changes:
 
     async def build(self, spec: Path, folder: Path, *, portable: bool = False) -> Path:
         async with self._slots:
-            return await self._workshop.build(spec, folder, self._registry.files_of, portable=portable)
+            return await self._supervisor.build(spec, folder, self._registry.files_of, portable=portable)
 
     async def export(self, version: Version, output: Path) -> None:
         async with self._slots:
-            await self._workshop.export(await version.files(), output)
+            await self._supervisor.export(await version.files(), output)
 
     async def settings_for(self, name: str) -> ModelSettings:
         """Those that a new version of this name would run under."""
@@ -67,7 +67,7 @@ class Changes:
         """Stores and serves the model in `folder`. The worker that validates it goes on to serve it."""
         registry, settings = self._registry, await self.settings_for(name)
         async with self._slots:
-            loaded = await self._workshop.load(folder / MODEL_FILE, settings)
+            loaded = await self._supervisor.load(folder / MODEL_FILE, settings)
         with _discarded_unless_adopted(loaded):
             async with registry.lock(name):
                 self.check_name(name)

@@ -4,7 +4,7 @@ import asyncio
 from weakref import WeakKeyDictionary
 
 from opserve.models.version import Version
-from opserve.supervisor.workshop import Workshop
+from opserve.supervisor.supervisor import Supervisor
 
 _KEPT = 16
 
@@ -14,13 +14,13 @@ class Drawings:
         self._kept: WeakKeyDictionary[Version, bytes] = WeakKeyDictionary()
         self._turn = asyncio.Lock()
 
-    async def of(self, version: Version, workshop: Workshop) -> bytes:
+    async def of(self, version: Version, supervisor: Supervisor) -> bytes:
         """As JSON."""
         if version in self._kept:
             return self._kept[version]
         async with self._turn:
             if version not in self._kept:
-                self._kept[version] = await workshop.draw(await version.files())
+                self._kept[version] = await supervisor.draw(await version.files())
             if len(self._kept) > _KEPT:
                 del self._kept[next(iter(self._kept))]
             return self._kept[version]

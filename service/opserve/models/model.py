@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opserve.errors import NotFound, OpserveError, Unavailable
-from opserve.models.sources import Source, Wanted
 from opserve.models.version import Host, Version
+from opserve.models.wanted import Source, Wanted
 from opserve.settings import ModelSettings
-from opserve.supervisor.workshop import Loaded
+from opserve.supervisor.supervisor import Loaded
 
 
 class Prepared(NamedTuple):

@@ -14,14 +14,14 @@ from opserve.inference.cores import Cores
 from opserve.inference.runner import Runner
 from opserve.inference.statistics import IdleWindows
 from opserve.models.model import Model, Prepared
-from opserve.models.sources import Wanted, wanted_from
 from opserve.models.version import Version
+from opserve.models.wanted import Wanted, wanted_from
+from opserve.repository.folders import ModelFolders
+from opserve.repository.layouts import FolderModel
 from opserve.settings import ServerSettings
-from opserve.store.folders import ModelFolders
-from opserve.store.layouts import FolderModel
 from opserve.store.records import ModelRecord
 from opserve.store.store import Store
-from opserve.supervisor.workshop import Workshop
+from opserve.supervisor.supervisor import Supervisor
 
 POLL_SECONDS = 1
 _TRIM_SECONDS = 2
@@ -32,11 +32,11 @@ log = logging.getLogger(__name__)
 
 
 class Registry:
-    def __init__(self, settings: ServerSettings, workshop: Workshop) -> None:
+    def __init__(self, settings: ServerSettings, supervisor: Supervisor) -> None:
         self.settings = settings
-        self.workshop = workshop
+        self.supervisor = supervisor
         self.cores = Cores(settings.threads)
-        self.store = Store(settings.store, workshop.scratch / "store")
+        self.store = Store(settings.store, supervisor.scratch / "store")
         self.models: dict[str, Model] = {}
         self.ready = False  # every model of the first look has loaded or failed
         self.load_slots = asyncio.Semaphore(max(4, settings.threads))

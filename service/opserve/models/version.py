@@ -11,17 +11,17 @@ from time import monotonic
 from typing import Any, Protocol
 
 from opserve.codecs.interface import Interface
+from opserve.codecs.signature import Signature
+from opserve.codecs.values import Array, private_bytes
 from opserve.errors import InvalidModel, NotFound, OpserveError, file_fault, invalid_model
 from opserve.inference.cores import Cores
 from opserve.inference.runner import Runner
 from opserve.inference.statistics import Statistics
 from opserve.ipc.messages import Plan
-from opserve.models.sources import FolderSource, Source
+from opserve.models.wanted import FolderSource, Source
 from opserve.settings import ModelSettings
-from opserve.signature import Signature
 from opserve.store.store import Store
-from opserve.supervisor.workshop import MODEL_FILE, Loaded, Workshop
-from opserve.values import Array, private_bytes
+from opserve.supervisor.supervisor import MODEL_FILE, Loaded, Supervisor
 
 _RETRY_SECONDS = 1, 60  # the first and the longest pause before a failed load is tried again
 
@@ -32,7 +32,7 @@ class Host(Protocol):
     """What a version needs of the registry."""
 
     store: Store
-    workshop: Workshop
+    supervisor: Supervisor
     cores: Cores
     load_slots: asyncio.Semaphore
 
@@ -54,7 +54,7 @@ class Version:
         self.interface: Interface  # while it has a runner
         self.fault: OpserveError | None = None
         self.timings_unavailable: str | None = None
-        # Report.to_json() of its last load; for a stored version, at first that of its upload.
+        # ValidationReport.to_json() of its last load; for a stored version, at first that of its upload.
         self.info: dict[str, Any] = {} if isinstance(source, FolderSource) else source.info
         self._host = host
         self._labels = {"model": name, "version": number}
@@ -93,7 +93,7 @@ class Version:
         """A new worker for it, which is not yet serving. Whoever waits for it hears of any failure."""
         session_options = self.triton.session if self.triton else {}
         try:
-            loaded = await self._host.workshop.load(await self.files(), settings, session_options, plan)
+            loaded = await self._host.supervisor.load(await self.files(), settings, session_options, plan)
         except OpserveError:
             raise
         except OSError as error:
@@ -161,13 +161,15 @@ class Version:
 
     async def _make_copy(self, source: FolderSource, inlining: tuple["Version", ...]) -> None:
         """A session reads external weights from their file for as long as it lives."""
-        workshop, path = self._host.workshop, source.version.path
-        folder = workshop.new_folder()
+        supervisor, path = self._host.supervisor, source.version.path
+        folder = supervisor.new_folder()
         try:
             if source.version.is_spec:
-                await workshop.build(path, folder, functools.partial(self._host.files_of, inlining=inlining))
+                await supervisor.build(
+                    path, folder, functools.partial(self._host.files_of, inlining=inlining)
+                )
             else:
-                await workshop.copy(path, folder)
+                await supervisor.copy(path, folder)
             if self._copy is None and not self._closed:
                 self._copy = folder
         finally:

@@ -17,7 +17,7 @@ from obstore.store import S3Store
 
 from opserve.errors import OpserveError, Unavailable
 from opserve.store import disk
-from opserve.store.notices import CHANGED
+from opserve.store.change_feed import CHANGED
 from opserve.store.objects import DamagedFile, Listed, Objects
 from opserve.store.records import StoredFile
 
@@ -44,7 +44,7 @@ class BucketObjects(Objects):
         return _client(self._url, timeout="5s", read_timeout="5s")
 
     @cached_property
-    def _patient(self) -> S3Store:
+    def _bulk(self) -> S3Store:
         """For a model's files, which may be large and the link slow."""
         return _client(self._url, timeout="3h", read_timeout="2m")
 
@@ -115,9 +115,7 @@ class BucketObjects(Objects):
         with self._explained():
             for file in files:
                 key, source = f"{upload}/{file.path}", folder / file.path
-                obstore.put(
-                    self._patient, key, source, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE
-                )
+                obstore.put(self._bulk, key, source, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
         with suppress(OSError):  # it only saves a download
             disk.link_files(folder, (file.path for file in files), self._cache / upload)
 
@@ -147,7 +145,7 @@ class BucketObjects(Objects):
     def _stream(self, key: str, file: StoredFile) -> Iterator[bytes]:
         with self._explained():
             try:
-                yield from obstore.get(self._patient, key).stream(_PART_BYTES)
+                yield from obstore.get(self._bulk, key).stream(_PART_BYTES)
             except FileNotFoundError:
                 raise DamagedFile(file.path) from None
 

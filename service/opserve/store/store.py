@@ -12,11 +12,11 @@ from typing import Any
 
 from opserve.errors import BadRequest, Conflict, NotFound, OpserveError, Unavailable
 from opserve.store import disk
+from opserve.store.change_feed import ChangeFeed
 from opserve.store.history import Entry, History
 from opserve.store.local import LocalObjects
 from opserve.store.log import ModelLog
 from opserve.store.names import check_file_name, check_model_name, is_model_name
-from opserve.store.notices import Notices
 from opserve.store.objects import DamagedFile, Objects
 from opserve.store.records import ModelRecord, StoredFile, StoredVersion
 
@@ -32,7 +32,7 @@ class Store:
 
     def __init__(self, location: str, cache: Path) -> None:
         self._objects = _open(location, cache)
-        self._notices = Notices(self._objects)
+        self._feed = ChangeFeed(self._objects)
         self._format_checked = False
         self._logs: dict[str, ModelLog] = {}  # by name in lower case, so that such names collide
         self._polling = threading.Lock()
@@ -143,7 +143,7 @@ class Store:
         """At first every model, then those that have changed since. A damaged log is logged and left out."""
         with self._polling:
             self._check_format()
-            for key, length in self._notices.poll().items():
+            for key, length in self._feed.poll().items():
                 if length > self._reported.get(key, _NOTHING).sequence:
                     self._unread[key] = length
             if not self._unread:
@@ -172,9 +172,9 @@ class Store:
             for path in staging.glob(disk.RANDOM_NAME):
                 if disk.untouched(path, LITTER_SECONDS):
                     disk.remove(path)
-        self._notices.sweep()
+        self._feed.sweep()
         old = self._objects.old_uploads(LITTER_SECONDS)
-        lengths = self._notices.all_lengths()
+        lengths = self._feed.all_lengths()
         keys = {upload.split("/")[1] for upload in old}
         histories = self._read_logs({key: lengths.get(key, 0) for key in keys if is_model_name(key)})
         for upload in old:
@@ -216,7 +216,7 @@ class Store:
 
         history = self._model_log(name).append(decide_for_name)
         if history.sequence:  # even if nothing was appended: this may repeat a request whose server died
-            self._notices.leave(name.lower(), history.sequence)
+            self._feed.leave(name.lower(), history.sequence)
         return history
 
     @contextmanager

@@ -9,97 +9,100 @@ import socket
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from opserve.ipc.arena import Arena
 from opserve.ipc.channel import frame, read_message
 from opserve.ipc.mailbox import Mailbox
+from opserve.ipc.messages import ToServer, ToWorker
 from opserve.ipc.pages import create_memory
-from opserve.supervisor.forks import Forks
+from opserve.supervisor.fork_client import ForkClient
 
 
 class Worker:
     """`ended` gives the exit status: minus the signal's number for a worker that one ended."""
 
     def __init__(
-        self, leash: socket.socket, arena: Arena | None, lanes: list[Mailbox], scratch: Path
+        self, lifeline: socket.socket, arena: Arena | None, mailboxes: list[Mailbox], scratch: Path
     ) -> None:
         self.arena = arena
-        self.lanes = lanes
+        self.mailboxes = mailboxes
         self.scratch = scratch
         self.pid = 0
-        self._leash = leash
+        self._lifeline = lifeline
         self._reader: asyncio.StreamReader
         self._writer: asyncio.StreamWriter
         self.ended: asyncio.Task[int]
 
     @classmethod
-    async def start(cls, forks: Forks, scratch: Path, lanes: int = 0, lane_bytes: int = 0) -> Self:
-        (leash, far_leash), (control, far_control) = socket.socketpair(), socket.socketpair()
-        theirs = [far_leash.detach(), far_control.detach()]
+    async def start(
+        cls, fork_client: ForkClient, scratch: Path, instances: int = 0, instance_bytes: int = 0
+    ) -> Self:
+        (lifeline, far_lifeline), (control, far_control) = socket.socketpair(), socket.socketpair()
+        theirs = [far_lifeline.detach(), far_control.detach()]
         try:
-            arena, mailboxes = _share_memory(lanes, lane_bytes, theirs) if lanes else (None, [])
-            await forks.fork(theirs)
+            arena, mailboxes = _share_memory(instances, instance_bytes, theirs) if instances else (None, [])
+            await fork_client.fork(theirs)
         finally:
             for descriptor in theirs:
                 os.close(descriptor)
-        leash.setblocking(False)
-        worker = cls(leash, arena, mailboxes, Path(tempfile.mkdtemp(dir=scratch)))
+        lifeline.setblocking(False)
+        worker = cls(lifeline, arena, mailboxes, Path(tempfile.mkdtemp(dir=scratch)))
         worker._reader, worker._writer = await asyncio.open_unix_connection(sock=control)
         worker.ended = asyncio.create_task(worker._await_end())
         return worker
 
-    def send(self, message: Any) -> None:
+    def send(self, message: ToWorker) -> None:
         if not self._writer.is_closing():
             self._writer.write(frame(message))
 
-    async def receive(self) -> Any:
+    async def receive(self) -> ToServer:
         """Raises EOFError when the worker is gone."""
         try:
             return await read_message(self._reader)
         except ConnectionError:
             raise EOFError from None
 
-    async def relay(self, listener: Callable[[Any], None]) -> int:
+    async def relay(self, listener: Callable[[ToServer], None]) -> int:
         """Passes on all that the worker says, and then gives its exit status."""
         with contextlib.suppress(EOFError):
             while True:
                 listener(await self.receive())
         return await asyncio.shield(self.ended)
 
-    def keep_lanes(self, count: int) -> None:
-        for mailbox in self.lanes[count:]:
-            mailbox.bell.close()
-        del self.lanes[count:]
+    def keep_instances(self, count: int) -> None:
+        for mailbox in self.mailboxes[count:]:
+            mailbox.socket.close()
+        del self.mailboxes[count:]
 
     def discard(self) -> None:
-        self.keep_lanes(0)
+        self.keep_instances(0)
         self.arena = None
         self.kill()
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):
-            self._leash.shutdown(socket.SHUT_WR)
+            self._lifeline.shutdown(socket.SHUT_WR)
 
     async def _await_end(self) -> int:
         status = b""
-        with self._leash, contextlib.suppress(ConnectionError):
-            status = await asyncio.get_running_loop().sock_recv(self._leash, 16)
+        with self._lifeline, contextlib.suppress(ConnectionError):
+            status = await asyncio.get_running_loop().sock_recv(self._lifeline, 16)
         # Later, so that a last message which is still in the socket can be read.
         asyncio.get_running_loop().call_later(0.1, self._writer.close)
         shutil.rmtree(self.scratch, ignore_errors=True)
         return int(status or -signal.SIGKILL)  # no status: it was killed along with the fork server
 
 
-def _share_memory(lanes: int, size: int, theirs: list[int]) -> tuple[Arena, list[Mailbox]]:
-    """Adds the worker's descriptors to `theirs`: the arena, and then each lane's bell and memory."""
+def _share_memory(instances: int, size: int, theirs: list[int]) -> tuple[Arena, list[Mailbox]]:
+    """Adds the worker's descriptors to `theirs`: the arena, and then each instance's socket and memory."""
     theirs.append(create_memory("opserve-arena", size))
     arena, mailboxes = Arena(theirs[-1]), []
-    for _ in range(lanes):
-        bell, far_bell = socket.socketpair()
-        theirs.append(far_bell.detach())
-        theirs.append(create_memory("opserve-lane", size, parts=2))
-        mailboxes.append(Mailbox(bell, theirs[-1], arena))
+    for _ in range(instances):
+        connection, far_end = socket.socketpair()
+        theirs.append(far_end.detach())
+        theirs.append(create_memory("opserve-instance", size, parts=2))
+        mailboxes.append(Mailbox(connection, theirs[-1], arena))
     return arena, mailboxes
 
 

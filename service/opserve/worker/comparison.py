@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.values import Array, Values
+from opserve.codecs.values import Array, Values
 
 # Of the row's largest value. In proportion to their precision, the 16-bit types would be allowed to differ
 # by nearly all of it, so they are held to a few of their own steps.

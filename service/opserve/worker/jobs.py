@@ -15,26 +15,30 @@ import orjson
 
 from opserve.errors import InvalidModel, OpserveError, Problem, file_fault, invalid_model
 from opserve.graph.catalogue import describe_ops
-from opserve.graph.spec_format import MAX_BYTES as MAX_SPEC_BYTES
-from opserve.graph.specs import build_spec, export_spec
+from opserve.graph.model_files import load_whole, read_model, snapshot
+from opserve.graph.spec.convert import build_spec, export_spec
+from opserve.graph.spec.schema import spec_schema
 from opserve.ipc.channel import Channel
 from opserve.ipc.mailbox import Mailbox
 from opserve.ipc.messages import (
     Assignment,
     BuildSpec,
     CopyModel,
+    DescribeSpecs,
     Done,
     DrawModel,
     ExportSpec,
     FindModel,
+    FoundModel,
     Job,
     ListOps,
     LoadModel,
+    Started,
 )
-from opserve.worker.examination import check_kernels
-from opserve.worker.lanes import serve
+from opserve.system.limits import MAX_SPEC_BYTES
+from opserve.worker.instances import serve
 from opserve.worker.loading import load
-from opserve.worker.model_files import load_whole, read_model, snapshot
+from opserve.worker.validation.checks import check_kernels
 
 MAX_INLINED_BYTES = 1 << 30
 
@@ -49,8 +53,9 @@ def warm_up() -> None:
 def work(descriptors: list[int]) -> None:
     control, *shared = descriptors
     channel = Channel(socket.socket(fileno=control))
-    assignment: Assignment = channel.receive()
-    channel.send(os.getpid())
+    assignment = channel.receive()
+    assert isinstance(assignment, Assignment)
+    channel.send(Started(os.getpid()))
     job = assignment.job
     limit = _data_bytes() + assignment.memory_bytes
     _limit_memory(limit)
@@ -64,8 +69,8 @@ def work(descriptors: list[int]) -> None:
         return
     arena = mmap.mmap(shared[0], 0)
     mailboxes = [
-        Mailbox(socket.socket(fileno=bell), memory, arena)
-        for bell, memory in zip(shared[1::2], shared[2::2], strict=True)
+        Mailbox(socket.socket(fileno=connection), memory, arena)
+        for connection, memory in zip(shared[1::2], shared[2::2], strict=True)
     ]
     _limit_memory(limit + _stack_bytes(model.report.plan.instances))
     channel.send(Done(model.report))
@@ -86,6 +91,8 @@ def _do(job: Job, channel: Channel) -> Any:
             return orjson.dumps(draw(read_model(model)))
         case ListOps():
             return orjson.dumps(describe_ops())
+        case DescribeSpecs():
+            return orjson.dumps(spec_schema())
     return None
 
 
@@ -94,17 +101,18 @@ def _build(job: BuildSpec, channel: Channel) -> None:
         channel.send(FindModel(name, version))
         if isinstance(found := channel.receive(), OpserveError):
             raise found
-        return load_whole(found, MAX_INLINED_BYTES)
+        assert isinstance(found, FoundModel)
+        return load_whole(found.path, MAX_INLINED_BYTES)
 
     model = build_spec(job.spec.read_bytes(), resolve, portable=job.portable)
     check_kernels(model, job.allow_kernels)
     job.output.write_bytes(model.SerializeToString())
 
 
-def _stack_bytes(lanes: int) -> int:
+def _stack_bytes(instances: int) -> int:
     """A thread's whole stack counts against the limit, though little of it is ever used."""
     size = resource.getrlimit(resource.RLIMIT_STACK)[0]
-    return lanes * (8 << 20 if size == resource.RLIM_INFINITY else size)
+    return instances * (8 << 20 if size == resource.RLIM_INFINITY else size)
 
 
 def _data_bytes() -> int:

@@ -5,17 +5,17 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from opserve.codecs.signature import Signature
 from opserve.ipc.channel import Channel
-from opserve.ipc.messages import LoadModel, Plan, Report, TrialsBegin
-from opserve.machine import cpu_allowance
-from opserve.signature import Signature
-from opserve.worker.examination import Examination, examine, explain_refusal
-from opserve.worker.lingering import may_linger
-from opserve.worker.ports import complete_signature
-from opserve.worker.profiler import Profiler
+from opserve.ipc.messages import LoadModel, Plan, TrialsBegin, ValidationReport
+from opserve.system.busy_polling import may_busy_poll
+from opserve.system.machine import cpu_allowance
+from opserve.worker.profiling.profiler import Profiler
 from opserve.worker.session import Session, check_providers
-from opserve.worker.threads import is_elastic, plan_threads
-from opserve.worker.trial import Trial, read_graph, try_out
+from opserve.worker.threads import plan_threads
+from opserve.worker.validation.checks import CheckedModel, check_model, explain_refusal
+from opserve.worker.validation.ports import complete_signature
+from opserve.worker.validation.trial import Trial, read_graph, try_out
 
 _QUICK_LOAD_SECONDS = 0.5
 
@@ -24,23 +24,23 @@ _QUICK_LOAD_SECONDS = 0.5
 class LoadedModel:
     session: Session
     profiler: Profiler
-    report: Report
+    report: ValidationReport
     rechecks: bool
     has_arena: bool
-    lingers: bool
+    busy_polls: bool
 
 
 def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
     check_providers(job.providers)
-    examination = examine(job.path, allow_kernels=job.allow_kernels)
+    checked = check_model(job.path, allow_kernels=job.allow_kernels)
     instances, pool_threads = plan_threads(job)
     started = time.process_time()
-    session, profiler = _open(job, examination, job.plan.pool_threads if job.plan else pool_threads, scratch)
+    session, profiler = _open(job, checked, job.plan.pool_threads if job.plan else pool_threads, scratch)
     quick = time.process_time() - started < _QUICK_LOAD_SECONDS
-    signature = complete_signature(examination.signature, session.runtime)
-    plan, problems = job.plan, examination.problems
+    signature = complete_signature(checked.signature, session.runtime)
+    plan, problems = job.plan, checked.problems
     if plan is None:
-        verdict = read_graph(job, examination.model, signature)
+        verdict = read_graph(job, checked.model, signature)
         channel.send(TrialsBegin())
         trial = try_out(job, session, signature, verdict)
         if quick and job.threads is None and _is_typical(trial, signature):
@@ -48,39 +48,37 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
             if measured_pool != pool_threads:
                 pool_threads = measured_pool
                 del session, profiler
-                session, profiler = _open(job, examination, pool_threads, scratch)
+                session, profiler = _open(job, checked, pool_threads, scratch)
         plan = Plan(
-            instances, pool_threads, trial.verdict, trial.run_seconds, trial.run_bytes, is_elastic(job)
+            instances, pool_threads, trial.verdict, trial.run_seconds, trial.run_bytes, job.is_elastic
         )
         problems = problems + trial.warnings
     profiler.session_ready()
-    report = Report(
+    report = ValidationReport(
         signature,
         tuple(problems),
-        examination.opsets,
-        examination.op_counts,
-        examination.size_bytes,
-        tuple(examination.files),
+        checked.opsets,
+        checked.op_counts,
+        checked.size_bytes,
+        tuple(checked.files),
         plan,
         profiler.unavailable,
     )
-    del examination
+    del checked
     _return_freed_memory()
     has_arena = job.session_options.get("memory_arena", True)
-    lingers = may_linger(min(job.cores, cpu_allowance()))
-    return LoadedModel(session, profiler, report, job.batching == "auto", has_arena, lingers)
+    busy_polls = may_busy_poll(min(job.cores, cpu_allowance()))
+    return LoadedModel(session, profiler, report, job.batching == "auto", has_arena, busy_polls)
 
 
 def _open(
-    job: LoadModel, examination: Examination, pool_threads: int, scratch: Path
+    job: LoadModel, checked: CheckedModel, pool_threads: int, scratch: Path
 ) -> tuple[Session, Profiler]:
-    profiler = Profiler(
-        examination.model, job.path, scratch, renamed=examination.renamed, enabled=job.sample_timings
-    )
+    profiler = Profiler(checked.model, job.path, scratch, renamed=checked.renamed, enabled=job.sample_timings)
     try:
-        return Session(job, examination.model, pool_threads, profiler.session_source), profiler
+        return Session(job, checked.model, pool_threads, profiler.session_source), profiler
     except Exception as error:  # the runtime's errors have no common base
-        raise explain_refusal(examination, error) from None
+        raise explain_refusal(checked, error) from None
 
 
 def _is_typical(trial: Trial, signature: Signature) -> bool:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from opserve.codecs._compiled import size_in_bytes
+from opserve.codecs.values import Values
 from opserve.ipc.merging import Padding, Verdict, cut_outputs, merge, merge_key, misshapen_output
-from opserve.values import Values
 from opserve.worker.comparison import differing_output
-from opserve.worker.samples import DEFAULT_LENGTH, Sampler
 from opserve.worker.session import Session
+from opserve.worker.validation.samples import DEFAULT_LENGTH, Sampler
 
 # Rows and scale of each made-up request. A row merged with its like hides a scale that is shared.
 _PROBES = ((1, 1), (2, 0.01), (1, 100), (3, 3), (1, 1))
@@ -75,7 +75,7 @@ def probe_padding(session: Session, verdict: Verdict, sampler: Sampler, base: Va
 
 
 class FirstRequests:
-    """Decides a pending verdict from real requests, which were served singly. Lanes share one."""
+    """Decides a pending verdict from real requests, which were served singly. Instances share one."""
 
     def __init__(self, session: Session, verdict: Verdict) -> None:
         self._session = session

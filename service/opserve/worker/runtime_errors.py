@@ -3,7 +3,9 @@
 import os
 import re
 
-from opserve.errors import Problem
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime
+
+from opserve.errors import BadRequest, OpserveError, Problem
 
 _LONGEST_TEXT = 1000
 
@@ -23,6 +25,7 @@ _NOISE = re.compile(
 _PATH = re.compile(r"""(?<![\w./-])(?P<root>/[\w.-]{1,255})(?:/[^\s/'"\])]+)*/(?P<file>[^\s/'"\])]+)""")
 
 _OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc|Cannot allocate memory")
+_NOT_THE_INPUT = ("out_of_memory", "missing_locale", "no_kernel")
 _REMEDIES = (
     (
         re.compile(r"Failed to construct locale with name:\s*([^:\s]+)"),
@@ -42,6 +45,18 @@ _REMEDIES = (
         "an input holds a category that the model was not trained on: send a known one.",
     ),
 )
+
+
+def run_error(error: Exception) -> OpserveError:
+    """What the caller of a failed run gets: a 400 if its input may be the cause, and otherwise a 500."""
+    if isinstance(error, OpserveError):
+        return error
+    problem = explain_run_failure(error)
+    # The runtime reports a node that refuses its input, such as a Reshape, under any of these statuses.
+    at_node = isinstance(error, runtime.Fail | runtime.RuntimeException) and problem.op is not None
+    refused = at_node or isinstance(error, runtime.InvalidArgument)
+    kind = BadRequest if refused and problem.code not in _NOT_THE_INPUT else OpserveError
+    return kind(problem.message, code=problem.code, problems=[problem])
 
 
 def explain_run_failure(error: Exception) -> Problem:

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from opserve.codecs.values import Values
 from opserve.errors import BadRequest, Problem, invalid_model
 from opserve.ipc.messages import LoadModel
-from opserve.values import Values
 from opserve_ops.datatypes import BY_ONNX, DATATYPES
 from opserve_ops.registry import register
 

@@ -2,29 +2,17 @@
 
 import math
 
-from opserve.ipc.messages import LoadModel
+from opserve.ipc.messages import MOST_FIXED_INSTANCES, LoadModel
 
 _LIGHT_RUN_SECONDS = 2e-3  # below this, runs side by side gain more than helper threads do
 _TINY_RUN_SECONDS = 1e-4  # below this, waking a helper thread costs more than it saves
 _MOST_THREADS_A_RUN = 8  # beyond which one run rarely gets faster
-_MOST_FIXED_INSTANCES = 8
-_MOST_ELASTIC_INSTANCES = 32
-
-
-def is_elastic(job: LoadModel) -> bool:
-    """Runs at once on an accelerator would multiply its memory, whatever the cores are doing."""
-    return job.instances is None and job.threads is None and job.providers == ("CPUExecutionProvider",)
-
-
-def most_instances(job: LoadModel) -> int:
-    chosen = _MOST_ELASTIC_INSTANCES if is_elastic(job) else _MOST_FIXED_INSTANCES
-    return job.instances or min(job.cores, chosen)
 
 
 def plan_threads(job: LoadModel, run_seconds: float = math.inf) -> tuple[int, int]:
     """Runs at once, and the size of the pool that they share. Each run's own thread is one of its threads."""
-    if is_elastic(job):
-        return most_instances(job), 1 if run_seconds < _TINY_RUN_SECONDS else job.cores
+    if job.is_elastic:
+        return job.most_instances, 1 if run_seconds < _TINY_RUN_SECONDS else job.cores
     return share_cores(job.cores, job.instances, job.threads, run_seconds)
 
 
@@ -35,9 +23,7 @@ def share_cores(
     light = run_seconds < _LIGHT_RUN_SECONDS
     if instances is None:
         each = threads or (1 if light else _MOST_THREADS_A_RUN)
-        instances = (
-            1 if run_seconds < _TINY_RUN_SECONDS else max(1, min(cores // each, _MOST_FIXED_INSTANCES))
-        )
+        instances = 1 if run_seconds < _TINY_RUN_SECONDS else max(1, min(cores // each, MOST_FIXED_INSTANCES))
         threads = threads or (1 if light else None)
     helpers = cores - instances if threads is None else min(instances * (threads - 1), cores - instances)
     return instances, 1 + max(0, helpers)

@@ -6,7 +6,6 @@ import orjson
 from starlette.responses import Response
 
 from opserve.errors import NotFound
-from opserve.graph.spec_schema import spec_schema
 from opserve.http.replies import JsonResponse
 from opserve.http.routes.common import Server, user_routes
 
@@ -17,14 +16,14 @@ user = user_routes("Ops")
 async def list_ops(server: Server) -> Response:
     """Every operator that this server can run, with its schema and back ends."""
     return Response(
-        b'{"ops":%b}' % await server.registry.workshop.catalogue(), media_type=JsonResponse.media_type
+        b'{"ops":%b}' % await server.registry.supervisor.catalogue(), media_type=JsonResponse.media_type
     )
 
 
 @user.get("/ops/{name}")
 async def get_op(server: Server, name: str, domain: str | None = None) -> Response:
     """The op that this name means in a spec, or the one in `domain`."""
-    ops = orjson.loads(await server.registry.workshop.catalogue())
+    ops = orjson.loads(await server.registry.supervisor.catalogue())
     for op in ops:
         if name in (op["name"], f"{op['domain']}.{op['name']}") and domain in (None, op["domain"]):
             return JsonResponse(op)
@@ -34,6 +33,6 @@ async def get_op(server: Server, name: str, domain: str | None = None) -> Respon
 
 
 @user.get("/spec/schema")
-async def get_spec_schema() -> Response:
+async def get_spec_schema(server: Server) -> Response:
     """The JSON Schema of a spec, for editors."""
-    return JsonResponse(spec_schema())
+    return Response(await server.registry.supervisor.spec_schema(), media_type=JsonResponse.media_type)

@@ -8,7 +8,6 @@ from fastapi import Request
 from starlette.responses import Response
 
 from opserve.errors import InvalidModel, NotFound, Problem, invalid_model
-from opserve.graph.spec_format import MAX_BYTES as MAX_SPEC_BYTES
 from opserve.http.bodies import read_object, save_body, save_model
 from opserve.http.descriptions import describe_model
 from opserve.http.replies import JsonResponse
@@ -23,7 +22,8 @@ from opserve.http.routes.common import (
     versioned,
 )
 from opserve.settings import ModelSettings
-from opserve.supervisor.workshop import MODEL_FILE
+from opserve.supervisor.supervisor import MODEL_FILE
+from opserve.system.limits import MAX_SPEC_BYTES
 
 _FILE = {"type": "string", "format": "binary"}
 _PARTS = {"type": "object", "properties": {"model": _FILE}, "additionalProperties": _FILE}

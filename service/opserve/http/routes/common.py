@@ -39,7 +39,7 @@ async def _number(request: Request) -> int | None:
 
 
 async def _scratch(server: Server) -> AsyncIterator[Path]:
-    folder = server.registry.workshop.new_folder()
+    folder = server.registry.supervisor.new_folder()
     try:
         yield folder
     finally:

@@ -33,7 +33,9 @@ user = user_routes("Models")
 @versioned(user, "GET", "/models/{name}/graph")
 async def get_graph(server: Server, name: str, number: Number) -> Response:
     """Its nodes and edges, laid out, under the names that timings use. No weights and no attributes."""
-    drawing = await server.drawings.of(await server.registry.version(name, number), server.registry.workshop)
+    drawing = await server.drawings.of(
+        await server.registry.version(name, number), server.registry.supervisor
+    )
     return Response(drawing, media_type=JsonResponse.media_type)
 
 

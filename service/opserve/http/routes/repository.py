@@ -16,7 +16,7 @@ from opserve.http.replies import JsonResponse
 from opserve.http.routes.common import Server, admin_routes, json_body
 from opserve.models.version import Version
 from opserve.store.names import check_file_name
-from opserve.supervisor.workshop import MODEL_FILE
+from opserve.supervisor.supervisor import MODEL_FILE
 
 _INDEX_STATES = {"ready": "READY", "idle": "READY", "loading": "LOADING"}
 _OPTIONAL_OBJECT = json_body({"type": "object"}, required=False)

@@ -1,0 +1,167 @@
+"""Ops that cut, join or extend tensors along an axis."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opserve.batching.sizes import (
+    Kind,
+    Mixing,
+    Size,
+    as_number,
+    derive,
+    floor_divide,
+    fresh,
+    has,
+    is_nonnegative,
+    quotient,
+    varies,
+)
+from opserve.batching.step import MICROSOFT, Step, replaced, rule_for
+from opserve.batching.values import (
+    LED_BY_ROW_NUMBERS,
+    ROW_NUMBERS,
+    AbstractValue,
+    Shape,
+    broadcast,
+    check_same_rows,
+    is_small,
+    known,
+)
+
+_LARGEST = (2**31 - 1, 2**63 - 1)  # how exporters write "to the end"
+
+
+def _slice(step: Step) -> AbstractValue:
+    value = step.raw(0)
+    starts, ends = step.numbers(1, "starts") or [], step.numbers(2, "ends") or []
+    axes = step.axes(3, value.rank) or range(len(starts))
+    strides = step.numbers(4) or [1] * len(starts)
+    shape, cuts = list(value.dims), [slice(None)] * value.rank
+    for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True):
+        size = shape[axis]
+        if isinstance(size, int) and all(isinstance(number, int) for number in (start, end, stride)):
+            # Going backwards, the runtime clamps the start and takes the largest integer for the front.
+            cuts[axis] = slice(max(start, -size), None if end in _LARGEST else end, stride)
+            shape[axis] = len(range(size)[cuts[axis]])
+        else:
+            shape[axis] = _cut_size(step, size, start, end, stride)
+            if value.contents is not None:
+                value = value.as_data().same_shape()
+    return value.rearranged(shape, lambda array: array[tuple(cuts)])
+
+
+def _cut_size(step: Step, size: Size, start: Size, end: Size, stride: Size) -> Size:
+    to_the_end = end == as_number(size) or (isinstance(end, int) and end >= min(_LARGEST))
+    if start == 0 and stride == 1 and to_the_end:
+        return size
+    # Padding comes last, so it does not move what is counted from the front.
+    from_front = isinstance(start, int) and start >= 0 and stride == 1 and is_nonnegative(end)
+    if has(size, Kind.ROWS) or not (from_front and (to_the_end or end == 1 or varies(end))):
+        step.across([size], "slices")
+    if has(end, Kind.ROWS) or varies(start) or varies(stride) or (varies(end) and not from_front):
+        raise Mixing("slices at a place that depends on the batch")
+    if stride == 1 and ((start, end) == (0, 1) or (start == -1 and to_the_end)):
+        return 1
+    if start == 0 and stride == 1 and is_nonnegative(end):
+        return end if is_nonnegative(size - end) else derive("minimum", size, end)
+    return derive("slice", size, start, end, stride)
+
+
+def _split(step: Step) -> list[AbstractValue]:
+    value = step.raw(0)
+    axis = step.axis(value.rank, 0)
+    step.across([value.dims[axis]], "splits")
+    sizes = step.numbers(1, "split") or _even_parts(value.dims[axis], step.output_count)
+    if any(map(varies, sizes)):
+        raise Mixing("splits at a place that depends on the batch")
+    if value.contents is not None and all(isinstance(size, int) for size in sizes):
+        return [known(part) for part in np.split(value.contents, np.cumsum(sizes)[:-1], axis)]
+    return [AbstractValue(replaced(value.as_data().dims, axis, size)) for size in sizes]
+
+
+def _even_parts(size: Size, count: int) -> list[Any]:
+    if (part := quotient(size, count)) is not None:
+        return [part] * count
+    part = floor_divide(size + count - 1, count)
+    return [part] * (count - 1) + [size - part * (count - 1)]
+
+
+def _concat(step: Step) -> AbstractValue:
+    values = [step.raw(index) for index in step.given()]
+    axis = step.axis(values[0].rank, 0)
+    shape = _joined_shape(step, values, axis)
+    if is_small(shape) and any(value.contents is not None for value in values):
+        parts: Any = [value.elements() for value in values]
+        return known(np.concatenate(parts, axis))
+    first = values[0]
+    leads = first.positions == ROW_NUMBERS and axis == first.rank - 1 and first.dims[axis] == 1
+    for value in values[leads:]:
+        value.as_data()
+    return AbstractValue(shape, positions=LED_BY_ROW_NUMBERS if leads else None)
+
+
+def _joined_shape(step: Step, values: Sequence[AbstractValue], axis: int) -> Shape:
+    lengths = [value.dims[axis] for value in values]
+    step.across(lengths if len(lengths) > 1 else (), "joins")
+    others = [replaced(value.dims, axis, 1) for value in values]
+    check_same_rows(*others)
+    return replaced(broadcast(*others), axis, sum(lengths))
+
+
+def _quantised_concat(step: Step) -> AbstractValue:
+    values = [step.data(index) for index in range(2, step.input_count, 3)]
+    return AbstractValue(_joined_shape(step, values, step.axis(values[0].rank, 0)))
+
+
+def _pad(step: Step) -> AbstractValue:
+    shape = list(step.data(0).dims)
+    pads = step.numbers(1, "pads") or []
+    axes = step.axes(3, len(shape)) or range(len(shape))
+    if any(map(varies, pads)):
+        raise Mixing("pads by an amount that depends on the batch")
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if (before, after) != (0, 0):
+            step.across([shape[axis]], "pads")
+            shape[axis] += before + after
+    return AbstractValue(tuple(shape))
+
+
+def _resize(step: Step) -> AbstractValue:
+    shape = list(step.data(0).dims)
+    axes = [axis % len(shape) for axis in step.attribute("axes", range(len(shape)))]
+    scales_at = 2 if step.op == "Resize" and step.opset >= 11 else 1
+    scales, sizes = step.numbers(scales_at, "scales"), step.numbers(3)
+    crops = step.attribute("coordinate_transformation_mode") in (
+        b"tf_crop_and_resize",
+        b"tf_half_pixel_for_nn",
+    )
+    stretches = step.attribute("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+    for axis, wanted in zip(axes, sizes or scales or (), strict=True):
+        if wanted == (as_number(shape[axis]) if sizes else 1) and stretches and not crops:
+            continue
+        step.across([shape[axis]], "interpolates")
+        if varies(getattr(wanted, "size", wanted)):
+            raise Mixing("resizes to a size that depends on the batch")
+        shape[axis] = (wanted if stretches else fresh()) if sizes else _scaled(shape[axis], wanted)
+    return AbstractValue(tuple(shape))
+
+
+def _scaled(size: Size, scale: object) -> Size:
+    if isinstance(scale, float) and scale.is_integer():
+        return size * int(scale)
+    if isinstance(scale, float) and isinstance(size, int):
+        return math.floor(np.float32(size) * np.float32(scale))
+    return fresh()
+
+
+RULES = {
+    **rule_for("Slice", _slice),
+    **rule_for("Split", _split),
+    **rule_for("Concat", _concat),
+    **rule_for("QLinearConcat", _quantised_concat, MICROSOFT),
+    **rule_for("Pad", _pad),
+    **rule_for("Resize Upsample", _resize),
+}

@@ -1,0 +1,5 @@
+"""The Python client. It runs in the user's process."""
+
+from opserve.client.client import Client
+
+__all__ = ["Client"]

@@ -1,0 +1,258 @@
+"""A client for an opserve server: NumPy in and out, and errors that carry the server's problems."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+from urllib.parse import quote
+
+import httpx
+
+from opserve.client import values as client_values
+from opserve.client.bodies import model_body
+from opserve.codecs.signature import Signature
+from opserve.codecs.values import Values
+from opserve.errors import (
+    STATUSES,
+    BadRequest,
+    DeadlineExceeded,
+    InvalidModel,
+    OpserveError,
+    Problem,
+    Unavailable,
+    WorkerDied,
+)
+from opserve.store.names import check_model_name
+
+_ERRORS = {status: kind for kind, status in STATUSES.items()}
+_PROBLEM_FIELDS = {field.name for field in dataclasses.fields(Problem)}  # a newer server may send more
+_JSON_LENGTH = "inference-header-content-length"
+_CONNECT_SECONDS = 10
+_TRIES = 3  # of one inference, while the model's inputs or outputs keep changing
+
+
+class _Known(NamedTuple):
+    """What the client last learnt of a model."""
+
+    version: int | None
+    signature: Signature
+
+
+class Client:
+    """Threads may share one. `timeout` is the seconds to wait for a reply; None leaves that to the server."""
+
+    def __init__(
+        self, url: str = "http://127.0.0.1:8000", token: str | None = None, *, timeout: float | None = None
+    ) -> None:
+        headers = {b"authorization": f"Bearer {token.strip()}".encode()} if token else {}
+        if token and not token.strip().isprintable():
+            raise BadRequest("The token holds a line break or a control character; copy it again.")
+        try:
+            self._http = httpx.Client(
+                base_url=url if "://" in url else f"http://{url}",
+                headers=headers,
+                timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
+            )
+        except httpx.InvalidURL as error:
+            raise BadRequest(
+                f"The URL is not valid ({error}); give one such as http://127.0.0.1:8000."
+            ) from None
+        self._url = str(self._http.base_url.copy_with(userinfo=b"")).rstrip("/")  # for messages
+        self._known: dict[str, _Known] = {}
+
+    def infer(
+        self,
+        name: str,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: str | Iterable[str] | None = None,
+        version: int | None = None,
+        timeout_ms: float | None = None,
+    ) -> dict[str, Any]:
+        """Inputs are arrays or nested lists, and are converted to the model's types where they fit.
+
+        Tensors come back as arrays, sequences as lists and maps as dicts.
+        """
+        if not isinstance(inputs, Mapping):
+            raise BadRequest('The inputs must be given by name, as in {"x": array}.')
+        path, wanted = _path(name, version), [outputs] if isinstance(outputs, str) else list(outputs or ())
+        query = {} if timeout_ms is None else {"timeout_ms": timeout_ms}
+        # The request is written for the signature last seen, and again if the model now has another.
+        for _ in range(_TRIES):
+            known = self._known.get(path) or self._learn(path, path)
+            binary = client_values.has_only_tensors(known.signature)
+            send = self._infer_binary if binary else self._infer_plain
+            try:
+                answered_by, answer = send(path, known.signature, inputs, wanted, query)
+            except BadRequest:
+                if self._learn(path, path).signature == known.signature:
+                    raise
+                continue
+            if (
+                answered_by == known.version
+                or self._learn(path, _path(name, answered_by)).signature == known.signature
+            ):
+                return answer if binary else client_values.read_plain_outputs(known.signature, answer)
+        raise Unavailable(f"The inputs or outputs of {name!r} keep changing; name a version, or try again.")
+
+    def upload(
+        self,
+        name: str,
+        model: Any,
+        *,
+        activate: bool = True,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> dict[str, Any]:
+        """Serves a Graph, a ModelProto or its bytes, a spec (a dict), or the path of an .onnx or .json file.
+
+        A file's external data goes with it. `progress` is given the bytes sent and their total.
+        """
+        with model_body(model, progress) as body:
+            path = _path(name) + "/spec" * body.is_spec
+            return self._json(
+                "PUT", path, params={"activate": activate}, content=body.chunks, headers=body.headers
+            )
+
+    def validate(self, model: Any) -> dict[str, Any]:
+        """The report on a model in any form that `upload` takes. Nothing is stored."""
+        with model_body(model) as body:
+            if not body.is_spec:
+                return self._json("POST", "/validate", content=body.chunks, headers=body.headers)
+        try:
+            return self.validate(self.build(model))
+        except InvalidModel as error:
+            return {"valid": False, "problems": error.to_json()["problems"]}
+
+    def build(self, spec: Any, *, portable: bool = False) -> bytes:
+        """The .onnx file of a Graph, or of a spec (a dict or a path), which may inline served models."""
+        with model_body(spec.to_spec() if hasattr(spec, "to_spec") else spec) as body:
+            query = {"portable": portable}
+            return self._request(
+                "POST", "/build", params=query, content=body.chunks, headers=body.headers
+            ).content
+
+    def models(self) -> list[dict[str, Any]]:
+        return list(self._json("GET", "/models")["models"])
+
+    def model(self, name: str, version: int | None = None) -> dict[str, Any]:
+        return self._json("GET", _path(name, version))
+
+    def spec(self, name: str, version: int | None = None) -> dict[str, Any]:
+        return self._json("GET", _path(name, version) + "/spec")
+
+    def timings(self, name: str, version: int | None = None) -> dict[str, Any]:
+        return self._json("GET", _path(name, version) + "/timings")
+
+    def configure(self, name: str, /, **settings: Any) -> dict[str, Any]:
+        """Changes the model's settings; None restores a default."""
+        content = client_values.to_json(settings, "A setting")
+        return self._json("PATCH", _path(name) + "/settings", content=content)
+
+    def delete(self, name: str, version: int | None = None) -> None:
+        self._request("DELETE", _path(name, version))
+
+    def download(self, name: str, folder: str | os.PathLike[str], version: int | None = None) -> Path:
+        """Writes model.onnx and its external data into `folder`, and gives the model's path."""
+        described, root = self.model(name, version), Path(folder).resolve()
+        for file in described.get("files", ["model.onnx"]):
+            if not (target := (root / file).resolve()).is_relative_to(root):
+                raise OpserveError(
+                    f"The file {file!r} would lie outside {root}; check that this is an opserve server."
+                )
+            self._save(f"{_path(name, described['version'])}/files/{quote(file)}", target)
+        return root / "model.onnx"
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, **options) as reply:
+                if not reply.is_success:
+                    reply.read()
+                    raise _error_of(reply, self._url)
+                yield reply
+        except (httpx.ReadTimeout, httpx.WriteTimeout):
+            message = (
+                f"{self._url} did not answer in {self._http.timeout.read:g} s; raise the client's timeout."
+            )
+            raise DeadlineExceeded(message, code="client_timeout") from None
+        except httpx.TransportError as error:
+            reason = str(error) or type(error).__name__
+            message = f"No answer from {self._url} ({reason}); check that the server runs there."
+            raise Unavailable(message, code="unreachable") from None
+
+    def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
+        with self._stream(method, path, **options) as reply:
+            reply.read()
+        return reply
+
+    def _json(self, method: str, path: str, **options: Any) -> dict[str, Any]:
+        reply = self._request(method, path, **options)
+        try:
+            return dict(reply.json())
+        except (ValueError, TypeError):
+            message = f"{self._url} did not answer with a JSON object; check that it is an opserve server."
+            raise OpserveError(message, code="http_error") from None
+
+    def _save(self, path: str, target: Path) -> None:
+        """A download that breaks off leaves the earlier file as it was."""
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{target.name}.partial")
+        try:
+            with self._stream("GET", path) as reply, partial.open("wb") as output:
+                output.writelines(reply.iter_bytes())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _learn(self, path: str, described_at: str) -> _Known:
+        described = self._json("GET", described_at)
+        self._known[path] = known = _Known(described["version"], Signature.from_json(described))
+        return known
+
+    def _infer_binary(
+        self, path: str, signature: Signature, inputs: Mapping[str, Any], wanted: list[str], query: Any
+    ) -> tuple[int, Values]:
+        parts = client_values.write_binary_request(signature, inputs, wanted)
+        headers = {_JSON_LENGTH: str(len(parts[0]))}
+        reply = self._request(
+            "POST", f"/v2{path}/infer", content=b"".join(parts), headers=headers, params=query
+        )
+        json_length = int(reply.headers.get(_JSON_LENGTH, len(reply.content)))
+        return client_values.read_binary_reply(reply.content, json_length)
+
+    def _infer_plain(
+        self, path: str, _: Signature, inputs: Mapping[str, Any], wanted: list[str], query: Any
+    ) -> tuple[int, Values]:
+        content = client_values.to_json({"inputs": dict(inputs), "outputs": wanted}, "An input")
+        reply = self._json("POST", f"{path}/infer", content=content, params=query)
+        return reply["version"], reply["outputs"]
+
+
+def _path(name: str, version: int | None = None) -> str:
+    check_model_name(name)  # so it is also one plain segment of a URL
+    return f"/models/{name}" + ("" if version is None else f"/versions/{int(version)}")
+
+
+def _error_of(reply: httpx.Response, url: str) -> OpserveError:
+    try:
+        body = reply.json()
+        message, code = body["error"], body["code"]
+        problems = [Problem(**{key: p[key] for key in p.keys() & _PROBLEM_FIELDS}) for p in body["problems"]]
+    except (ValueError, KeyError, TypeError):  # a proxy's own page
+        message = f"{url} answered {reply.status_code} {reply.reason_phrase}; check the URL and any proxy."
+        code, problems = "http_error", []
+    kind = _ERRORS.get(reply.status_code, OpserveError)
+    if kind is WorkerDied and code != WorkerDied.code:
+        kind = OpserveError
+    return kind(message, code=code, problems=problems)

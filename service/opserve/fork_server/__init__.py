@@ -1,0 +1,1 @@
+"""The process that imports the runtime once, and forks every worker."""

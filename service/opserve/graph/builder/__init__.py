@@ -1,0 +1,1 @@
+"""Builds graphs from Python, in the user's process."""

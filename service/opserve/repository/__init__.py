@@ -1,0 +1,1 @@
+"""Reads the --models folders and Triton's configuration files, in the server."""

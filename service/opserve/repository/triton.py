@@ -1,0 +1,272 @@
+"""What a Triton config.pbtxt asks for, in opserve's terms. docs/triton.md lists the fields."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opserve.codecs.signature import Port, Signature
+from opserve.errors import InvalidModel, Problem
+
+_COMPLETED = ("max_batch_size", "input", "output")
+_GRAPH_LEVELS = {-1: "basic", 1: "extended", 2: "off"}
+_NOT_SUPPORTED = {
+    "ensemble_scheduling": "ensembles are not supported: join the models in a spec, which runs as one graph",
+    "sequence_batching": "sequence batching is not supported: pass the state as inputs and outputs",
+    "batch_input": "ragged batching is not supported: send its tensor as an ordinary input",
+    "batch_output": "ragged batching is not supported: return its tensor as an ordinary output",
+}
+
+
+@dataclass(frozen=True)
+class TritonTensor:
+    """Both shapes include the batch axis, and have -1 for a free size. None: as the model has it."""
+
+    name: str
+    datatype: str | None
+    shape: tuple[int, ...] | None  # what clients send and receive
+    reshape: tuple[int, ...] | None  # what the model takes or gives instead, if that differs
+    label_filename: str | None
+
+    def for_model(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """The shape to give the model for a client's input, or None if that does not fit `dims`."""
+        return shape if self.reshape is None else _translate(shape, self.shape or (), self.reshape)
+
+    def for_client(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """The shape to give the client for the model's output, or None if that does not fit `reshape`."""
+        return shape if self.reshape is None else _translate(shape, self.reshape, self.shape or ())
+
+
+@dataclass(frozen=True)
+class TritonConfig:
+    document: Mapping[str, Any]  # the fields that were given and are known, as Triton's JSON has them
+    max_batch_size: int | None  # None: the config leaves it, and the shapes, to the server
+    inputs: tuple[TritonTensor, ...]
+    outputs: tuple[TritonTensor, ...]
+    settings: Mapping[str, Any]  # all but the labels, which are in other files
+    session: Mapping[str, Any]  # graph_level, inter_op_threads, parallel, memory_arena, memory_pattern
+    ignored: tuple[str, ...]
+
+    @property
+    def model_filename(self) -> str | None:
+        return self.document.get("default_model_filename") or None
+
+    def choose_versions(self, present: Collection[int]) -> list[int]:
+        policy = self.document.get("version_policy", {})
+        if "all" in policy:
+            return sorted(present)
+        if "specific" in policy:
+            return sorted(set(present) & set(policy["specific"].get("versions", ())))
+        return sorted(present)[-policy.get("latest", {}).get("num_versions", 1) :]
+
+    def check(self, signature: Signature) -> list[Problem]:
+        """Where the config contradicts the model. Triton refuses to load such a model."""
+        faults = [
+            *_mismatches("input", self.inputs, signature.inputs),
+            *_mismatches("output", self.outputs, signature.outputs),
+        ]
+        return [Problem("error", "config_mismatch", f"config.pbtxt {fault}.") for fault in faults]
+
+
+def read_config(text: str) -> TritonConfig:
+    """Raises InvalidModel for a config that is malformed or needs what opserve lacks."""
+    from opserve.repository import pbtxt  # protobuf takes 70 ms to import, and most servers have no config
+
+    try:
+        document, ignored = pbtxt.parse(text)
+    except ValueError as error:
+        raise _refusal(f"is not valid protobuf text ({error}): correct it") from None
+    if faults := list(_unsupported(document)):
+        raise _refusal("asks for too much: " + "; ".join(faults), "config_unsupported")
+    _check_ranges(document)
+    parameters = {
+        p.get("key", ""): p.get("value", {}).get("string_value", "") for p in document.get("parameters", ())
+    }
+    if parameters:
+        document["parameters"] = {key: {"string_value": value} for key, value in parameters.items()}
+    max_batch_size = _max_batch_size(document)
+    inputs, outputs = (
+        tuple(_tensor(side, described, max_batch_size) for described in document.get(side, ()))
+        for side in ("input", "output")
+    )
+    if max_batch_size is None:
+        document = {key: value for key, value in document.items() if key not in _COMPLETED}
+    else:
+        document["max_batch_size"] = max_batch_size
+    # These two take out the parameters that they use.
+    settings, session = _settings(document, max_batch_size, parameters), _session(document, parameters)
+    ignored += [*(f"parameters.{key}" for key in parameters), *_without_effect(document)]
+    return TritonConfig(document, max_batch_size, inputs, outputs, settings, session, tuple(ignored))
+
+
+def _refusal(fault: str, code: str = "invalid_config") -> InvalidModel:
+    return InvalidModel(f"config.pbtxt {fault}.", code=code)
+
+
+def _unsupported(document: Mapping[str, Any]) -> Iterator[str]:
+    for field, ours in (("platform", "onnxruntime_onnx"), ("backend", "onnxruntime")):
+        theirs = document.get(field) or ours
+        if theirs != ours and not (theirs == "ensemble" and "ensemble_scheduling" in document):
+            yield f"{field} {theirs[:80]!r} is not supported: export the model to ONNX and use '{ours}'"
+    yield from (f"for {field}, {reason}" for field, reason in _NOT_SUPPORTED.items() if field in document)
+    if any(tensor.get("allow_ragged_batch") for tensor in document.get("input", ())):
+        yield "allow_ragged_batch is not supported: remove it, and requests are grouped by shape"
+    if document.get("model_transaction_policy", {}).get("decoupled"):
+        yield "a decoupled model_transaction_policy is not supported: every request has one reply"
+    if document.get("model_repository_agents"):
+        yield "model_repository_agents are not supported: do their work first, and remove the field"
+
+
+def _without_effect(document: Mapping[str, Any]) -> Iterator[str]:
+    batching = document.get("dynamic_batching", {})
+    for field in ("preferred_batch_size", "priority_levels", "default_priority_level"):
+        if field in batching:
+            yield f"dynamic_batching.{field}"
+    if any(
+        group.get("kind") == "KIND_GPU" or "gpus" in group for group in document.get("instance_group", ())
+    ):
+        yield "the GPUs of instance_group (the providers setting chooses the device)"
+    if document.get("model_operations"):
+        yield "model_operations (give the library to --ops)"
+
+
+def _check_ranges(document: Mapping[str, Any]) -> None:
+    policy = document.get("version_policy", {})
+    if len(policy) > 1:
+        raise _refusal("has more than one version_policy: keep one of latest, all and specific")
+    if policy.get("latest", {}).get("num_versions") == 0:
+        raise _refusal("serves the latest 0 versions: make num_versions at least 1")
+    if document.get("max_batch_size", 0) < 0:
+        raise _refusal("has a negative max_batch_size: give 0 for a model without a batch axis")
+    if any(group.get("count", 0) < 0 for group in document.get("instance_group", ())):
+        raise _refusal("has a negative count in instance_group: make it at least 1")
+
+
+def _max_batch_size(document: Mapping[str, Any]) -> int | None:
+    """To Triton, 0 and absent both mean "look at the model", unless inputs and outputs are declared."""
+    inputs, outputs = document.get("input", []), document.get("output", [])
+    declared = (inputs and outputs) or any("reshape" in tensor for tensor in (*inputs, *outputs))
+    return document.get("max_batch_size") or (0 if declared else None)
+
+
+def _tensor(side: str, described: Mapping[str, Any], max_batch_size: int | None) -> TritonTensor:
+    name, dims = described.get("name"), described.get("dims")
+    if not name:
+        raise _refusal(f"has an {side} without a name: give it the name that the model uses")
+    reshape = described["reshape"].get("shape", []) if "reshape" in described else None
+    if any(size < -1 for size in (*(dims or ()), *(reshape or ()))):
+        raise _refusal(f"gives {side} '{name}' a size below -1: use -1 for a size that varies")
+    if reshape is not None and (dims is None or _stretches(dims) != _stretches(reshape)):
+        raise _refusal(
+            f"reshapes {side} '{name}' from {dims} to {reshape}: give both the same number of elements"
+        )
+    batch = (-1,) if max_batch_size else ()
+    datatype = described.get("data_type", "TYPE_INVALID").removeprefix("TYPE_")
+    return TritonTensor(
+        name,
+        {"INVALID": None, "STRING": "BYTES"}.get(datatype, datatype),
+        shape=None if dims is None or max_batch_size is None else (*batch, *dims),
+        reshape=None if reshape in (None, dims) else (*batch, *(reshape or ())),
+        label_filename=described.get("label_filename") or None,
+    )
+
+
+def _stretches(shape: Collection[int]) -> list[int]:
+    """The number of elements in each stretch between free sizes."""
+    counts = [1]
+    for size in shape:
+        if size == -1:
+            counts.append(1)
+        else:
+            counts[-1] *= size
+    return counts
+
+
+def _translate(
+    shape: tuple[int, ...], source: tuple[int, ...], target: tuple[int, ...]
+) -> tuple[int, ...] | None:
+    """Free sizes carry over in their order."""
+    if not _agree(shape, source):
+        return None
+    free = (size for size, declared in zip(shape, source, strict=True) if declared == -1)
+    return tuple(next(free) if size == -1 else size for size in target)
+
+
+def _agree(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    return len(first) == len(second) and all(
+        -1 in (a, b) or a == b for a, b in zip(first, second, strict=True)
+    )
+
+
+def _mismatches(side: str, tensors: tuple[TritonTensor, ...], ports: tuple[Port, ...]) -> Iterator[str]:
+    by_name = {port.name: port for port in ports}
+    for tensor in tensors:
+        if (port := by_name.get(tensor.name)) is None:
+            yield f"has the {side} '{tensor.name}', but the model's are {list(by_name)}: use those names"
+            continue
+        if port.kind != "tensor":
+            continue
+        if tensor.datatype not in (None, port.datatype):
+            yield (
+                f"gives {side} '{port.name}' the type {tensor.datatype}, but the model has {port.datatype}: "
+                "correct data_type"
+            )
+        declared = tensor.shape if tensor.reshape is None else tensor.reshape
+        actual = tuple(size if isinstance(size, int) else -1 for size in port.shape or ())
+        # Triton cannot tell a scalar from an unknown rank, so it checks neither.
+        if declared is not None and actual and not _agree(declared, actual):
+            yield (
+                f"gives {side} '{port.name}' the shape {list(declared)}, but the model has {list(actual)}: "
+                "correct dims, which leave out the batch axis when max_batch_size is above 0"
+            )
+
+
+def _settings(
+    document: Mapping[str, Any], max_batch_size: int | None, parameters: dict[str, str]
+) -> dict[str, Any]:
+    batching = document.get("dynamic_batching", {})
+    queue = batching.get("default_queue_policy", {})
+    settings = {
+        "batching": "off" if max_batch_size == 0 else None,
+        "max_batch_rows": max_batch_size,
+        "max_delay_ms": batching.get("max_queue_delay_microseconds", 0) / 1000,
+        "max_queue": queue.get("max_queue_size"),
+        "timeout_ms": -(-queue.get("default_timeout_microseconds", 0) // 1000),
+        "instances": sum(group.get("count") or 1 for group in document.get("instance_group", ())),
+        "threads": _take(parameters, "intra_op_thread_count", _count),
+    }
+    return {
+        key: value for key, value in settings.items() if value
+    }  # in Triton, 0 means no limit or the default
+
+
+def _session(document: Mapping[str, Any], parameters: dict[str, str]) -> dict[str, Any]:
+    options = {
+        "graph_level": _GRAPH_LEVELS.get(document.get("optimization", {}).get("graph", {}).get("level")),
+        "inter_op_threads": _take(parameters, "inter_op_thread_count", _count) or None,
+        "parallel": _take(parameters, "execution_mode", _switch),
+        "memory_arena": _take(parameters, "enable_mem_arena", _switch),
+        "memory_pattern": _take(parameters, "enable_mem_pattern", _switch),
+    }
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _take(parameters: dict[str, str], key: str, convert: Callable[[str], int]) -> int | None:
+    if key not in parameters:
+        return None
+    text = parameters.pop(key)
+    try:
+        return convert(text)
+    except ValueError as wanted:
+        raise _refusal(f"sets the parameter {key} to {text[:40]!r}: give {wanted}") from None
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or len(text) > 5:
+        raise ValueError("a number of threads, or 0 for the default")
+    return int(text)
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("0", "false", "off", "1", "true", "on"):
+        raise ValueError("0 or 1")
+    return text.lower() in ("1", "true", "on")

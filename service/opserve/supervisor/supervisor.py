@@ -1,0 +1,221 @@
+"""Gives work on a user's model to a worker, under limits of time and memory."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from opserve.errors import InvalidModel, OpserveError, Problem, Unavailable, invalid_model
+from opserve.ipc.messages import (
+    Assignment,
+    BuildSpec,
+    CopyModel,
+    DescribeSpecs,
+    Done,
+    DrawModel,
+    ExportSpec,
+    FindModel,
+    FoundModel,
+    Job,
+    ListOps,
+    LoadModel,
+    Plan,
+    Setup,
+    Started,
+    TrialsBegin,
+    ValidationReport,
+)
+from opserve.settings import ModelSettings, ServerSettings
+from opserve.supervisor.fork_client import ForkClient
+from opserve.supervisor.handle import Worker, describe_exit
+from opserve.system.machine import usable_memory
+
+MODEL_FILE = "model.onnx"
+_TRIAL_SHARE = 1 / 8  # of the time to load
+_SLOWEST_BYTES_A_SECOND = 10e6  # a large model gets time in proportion
+_GROWTH_WHEN_DECODED = 4  # "0," becomes 8 bytes
+
+Resolver = Callable[[str, int | None], Awaitable[Path]]
+
+
+@dataclass
+class Loaded:
+    worker: Worker
+    report: ValidationReport
+    settings: ModelSettings
+    adopted: bool = False
+
+
+class _TrialEnded(InvalidModel):
+    """The model loaded, and then its first runs crashed, hung or ran out of memory."""
+
+
+class Supervisor:
+    def __init__(self, settings: ServerSettings, fork_client: ForkClient) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="opserve-"))
+        self._claim = os.open(self.scratch, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # systemd-tmpfiles clears old files, except in a locked folder
+            fcntl.flock(self._claim, fcntl.LOCK_SH)
+        self._settings = settings
+        self._fork_client = fork_client
+        self._memory = usable_memory()
+        self._descriptions: dict[Job, bytes] = {}
+
+    async def open(self) -> None:
+        settings = self._settings
+        await self._fork_client.prepare(
+            Setup(tuple(settings.ops), settings.log_format, settings.log_level, self.scratch)
+        )
+
+    def close(self) -> None:
+        self._fork_client.close()
+        os.close(self._claim)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    async def load(
+        self,
+        path: Path,
+        settings: ModelSettings,
+        session_options: Mapping[str, Any] = {},
+        plan: Plan | None = None,
+    ) -> Loaded:
+        """`path` lies in a folder of its own. Raises InvalidModel with all the model's problems."""
+        job = LoadModel(
+            path,
+            self._settings.threads,
+            self._settings.allow_kernels,
+            self._settings.sample_timings,
+            settings.batching,
+            settings.padding_mask,
+            settings.instances,
+            settings.threads,
+            tuple(settings.providers),
+            None if settings.example is None else orjson.dumps(settings.example),
+            session_options,
+            plan=plan,
+        )
+        try:
+            return await self._load(job, settings)
+        except _TrialEnded as first:
+            loaded = await self._load(replace(job, gentle=True), settings)
+            suited = "input that is all ones" if job.example is None else "the example, so nothing was probed"
+            message = f"{first.problems[0].message} It does run on {suited}."
+            problems = (*loaded.report.problems, Problem("warning", "trial_failed", message))
+            return replace(loaded, report=replace(loaded.report, problems=problems))
+
+    async def copy(self, source: Path, folder: Path) -> Path:
+        await self._do(CopyModel(source, folder), _size_of(source.parent, deep=False))
+        return folder / MODEL_FILE
+
+    async def build(self, spec: Path, folder: Path, resolver: Resolver, *, portable: bool = False) -> Path:
+        job = BuildSpec(spec, folder / MODEL_FILE, portable, self._settings.allow_kernels)
+        await self._do(job, resolver=resolver)
+        return job.output
+
+    async def export(self, model: Path, output: Path) -> None:
+        await self._do(ExportSpec(model, output))
+
+    async def draw(self, model: Path) -> bytes:
+        drawing: bytes = await self._do(DrawModel(model))
+        return drawing
+
+    async def catalogue(self) -> bytes:
+        return await self._describe(ListOps())
+
+    async def spec_schema(self) -> bytes:
+        return await self._describe(DescribeSpecs())
+
+    async def _describe(self, job: ListOps | DescribeSpecs) -> bytes:
+        if job not in self._descriptions:
+            self._descriptions[job] = await self._do(job)
+        return self._descriptions[job]
+
+    async def _load(self, job: LoadModel, settings: ModelSettings) -> Loaded:
+        size = _size_of(job.path.parent, deep=True)
+        default_memory = max(self._memory // 2, 3 * size + (512 << 20))
+        memory = settings.memory_mb << 20 if settings.memory_mb else default_memory
+        async with self._worker(job.most_instances) as worker:
+            report: ValidationReport = await self._converse(
+                worker, Assignment(job, memory, worker.scratch), size
+            )
+        worker.keep_instances(report.plan.instances)
+        return Loaded(worker, report, settings)
+
+    async def _do(self, job: Job, size: int = 0, resolver: Resolver | None = None) -> Any:
+        async with self._worker(0) as worker:
+            assignment = Assignment(job, max(self._memory // 2, 512 << 20), worker.scratch)
+            return await self._converse(worker, assignment, size, resolver)
+
+    @contextlib.asynccontextmanager
+    async def _worker(self, instances: int) -> AsyncIterator[Worker]:
+        instance_bytes = (_GROWTH_WHEN_DECODED * max(self._settings.max_body_mb, 128) + 1) << 20
+        try:
+            worker = await Worker.start(self._fork_client, self.scratch, instances, instance_bytes)
+        except OSError as error:
+            raise Unavailable(f"No worker could be started ({error.strerror}); lower --max-loaded.") from None
+        try:
+            yield worker
+        except BaseException:
+            worker.discard()
+            raise
+
+    async def _converse(
+        self, worker: Worker, assignment: Assignment, size: int, resolver: Resolver | None = None
+    ) -> Any:
+        seconds, in_trials = self._settings.load_timeout_s + size / _SLOWEST_BYTES_A_SECOND, False
+        worker.send(assignment)
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                while not isinstance(message := await worker.receive(), Done | OpserveError):
+                    if isinstance(message, Started):
+                        worker.pid = message.pid
+                    elif isinstance(message, TrialsBegin):
+                        seconds, in_trials = seconds * _TRIAL_SHARE, True
+                        limit.reschedule(asyncio.get_running_loop().time() + seconds)
+                    elif isinstance(message, FindModel) and resolver:
+                        worker.send(await _outcome(resolver(message.name, message.version)))
+        except TimeoutError:
+            remedy = "look for an endless Loop, or raise --load-timeout-s"
+            raise _ended(in_trials, "timeout", f"did not finish in {seconds:.3g} s; {remedy}") from None
+        except EOFError:
+            if not worker.pid:
+                raise Unavailable("No worker could be started; see the server's log.") from None
+            how = describe_exit(await asyncio.shield(worker.ended))
+            remedy = "check the model for faults such as integer overflow, or raise memory_mb"
+            raise _ended(in_trials, "crashed", f"ended its worker with {how}; {remedy}") from None
+        if isinstance(message, Done):
+            return message.result
+        if in_trials and message.problems and message.problems[0].code == "out_of_memory":
+            raise _TrialEnded(message.message, problems=message.problems)
+        raise message
+
+
+def _ended(in_trials: bool, how: str, what: str) -> InvalidModel:
+    if not in_trials:
+        return invalid_model([Problem("error", f"load_{how}", f"Loading the model {what}.")])
+    message = f"A trial run {what}. If made-up input is the cause, give real input in the example setting."
+    return _TrialEnded(message, problems=[Problem("error", f"trial_{how}", message)])
+
+
+async def _outcome(work: Awaitable[Path]) -> FoundModel | OpserveError:
+    try:
+        return FoundModel(await work)
+    except OpserveError as error:
+        return error
+
+
+def _size_of(folder: Path, *, deep: bool) -> int:
+    with contextlib.suppress(OSError):  # a model folder may change at any moment; this only sizes a limit
+        return sum(file.stat().st_size for file in folder.glob("**/*" if deep else "*") if file.is_file())
+    return 0

@@ -1,0 +1,1 @@
+"""Logging, and the limits of the machine. Every process uses them."""

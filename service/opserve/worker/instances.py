@@ -1,0 +1,168 @@
+"""A serving worker: one thread for each run at once, and the main thread to hear the server."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import onnxruntime
+
+from opserve.codecs.values import Values
+from opserve.ipc.channel import Channel
+from opserve.ipc.mailbox import Mailbox
+from opserve.ipc.merging import Place, Verdict, cut_inputs, cut_outputs, misshapen_output
+from opserve.ipc.messages import (
+    AllowHelpers,
+    RestartSampling,
+    RunBatch,
+    RunResult,
+    ShareSampling,
+    StopRun,
+    TrialsBegin,
+)
+from opserve.worker.busy_polling import BusyPoller
+from opserve.worker.comparison import differing_output
+from opserve.worker.helpers import Helpers
+from opserve.worker.loading import LoadedModel
+from opserve.worker.probes import FirstRequests
+from opserve.worker.profiling.profiled_runs import ProfileAbandoned
+from opserve.worker.profiling.profiler import Capture
+from opserve.worker.runtime_errors import run_error
+
+_RECHECK_SHARE = 0.005  # of an instance's time
+_SHRINK_SECONDS = 5  # between runs that give the arena's unused memory back
+
+log = logging.getLogger(__name__)
+
+
+def serve(model: LoadedModel, mailboxes: list[Mailbox], channel: Channel) -> None:
+    first_requests = FirstRequests(model.session, model.report.plan.verdict)
+    helpers = Helpers(model.session.runtime, model.report.plan.pool_threads - 1)
+    instances = [_Instance(model, mailbox, channel, first_requests, helpers) for mailbox in mailboxes]
+    for instance in instances:
+        threading.Thread(target=instance.serve, daemon=True).start()
+    while True:
+        match channel.receive():
+            case StopRun(index, number):
+                instances[index].stop(number)
+            case AllowHelpers(count):
+                helpers.allow(count)
+            case ShareSampling(models):
+                model.profiler.share_budget(models)
+            case RestartSampling():
+                model.profiler.restart()
+            case Verdict() as verdict:
+                for instance in instances:
+                    instance.verdict = verdict
+
+
+class _Instance:
+    """One thread, which runs one batch at a time."""
+
+    def __init__(
+        self, model: LoadedModel, mailbox: Mailbox, channel: Channel, first: FirstRequests, helpers: Helpers
+    ) -> None:
+        self.verdict = model.report.plan.verdict
+        self._model = model
+        self._mailbox = mailbox
+        self._channel = channel
+        self._first_requests = first
+        self._helpers = helpers
+        self._number = 0
+        self._stopped = -1
+        self._options = onnxruntime.RunOptions()
+        self._recheck_at = 0.0
+        self._shrink_at = 0.0
+
+    def stop(self, number: int) -> None:
+        """The order may still be on its way, or be done already."""
+        self._stopped = number
+        options = self._options
+        if options.logid == str(number):
+            options.terminate = True
+
+    def serve(self) -> None:
+        poller = BusyPoller(self._mailbox.socket) if self._model.busy_polls else None
+        try:
+            while True:
+                if poller:
+                    poller.wait()
+                self._answer(*self._mailbox.receive(RunBatch))
+        except (EOFError, ConnectionError):
+            pass
+        except BaseException:
+            log.exception("A worker failed.")
+        os._exit(1)
+
+    def _answer(self, order: RunBatch, inputs: Values) -> None:
+        self._number, names, wants_profile, members, helpers = order
+        if helpers is not None:
+            self._helpers.allow(helpers)
+        started = time.monotonic()
+        try:
+            outputs, capture = self._run(inputs, names, wants_profile, started)
+            seconds = time.monotonic() - started
+            due = members and started >= self._recheck_at
+            if due and (verdict := self._recheck(inputs, outputs, members)):
+                return self._mailbox.send(RunResult(seconds, verdict), {})
+            to_decide = self.verdict.pending and self._first_requests.keep(inputs)
+            profile = capture.profile if capture and wants_profile else None
+            self._mailbox.send(RunResult(seconds, None, profile), outputs)
+        except Exception as error:
+            self._shrink_at, was_stopped = 0, self._stopped == self._number
+            result = RunResult(time.monotonic() - started, "stopped" if was_stopped else run_error(error))
+            return self._mailbox.send(result, {})
+        if capture and not wants_profile and capture.profile:
+            self._channel.send(capture.profile)
+        if to_decide:
+            self._channel.send(TrialsBegin())
+            self._channel.send(self._first_requests.decide(to_decide))
+        return None
+
+    def _run(
+        self, inputs: Values, names: tuple[str, ...], profile: bool, now: float
+    ) -> tuple[Values, Capture | None]:
+        session, profiler = self._model.session, self._model.profiler
+        if profiler.due(now) or profile:
+            try:
+                with profiler.capture(options := self._fresh_options(now)) as capture:
+                    return session.run(inputs, names, options), capture
+            except ProfileAbandoned:
+                pass
+        return session.run(inputs, names, self._fresh_options(now)), None
+
+    def _fresh_options(self, now: float) -> onnxruntime.RunOptions:
+        """Neither `terminate` nor profiling can be taken back, so no two runs share options."""
+        options = onnxruntime.RunOptions()
+        options.logid = str(self._number)
+        if now >= self._shrink_at and self._model.has_arena:
+            self._shrink_at = now + _SHRINK_SECONDS
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self._options = options
+        if self._stopped == self._number:
+            options.terminate = True
+        return options
+
+    def _recheck(self, inputs: Values, outputs: Values, members: Sequence[Place]) -> Verdict | None:
+        """Runs these members of a live batch alone, before anybody is answered."""
+        verdict, started = self.verdict, time.monotonic()
+        is_padded = members[0][2] > 0
+        if not (self._model.rechecks and verdict.enabled) or (is_padded and not verdict.padding):
+            return None
+        rows = len(inputs[next(iter(verdict.batched_inputs))])
+        length = inputs[verdict.padding.mask].shape[1] if is_padded and verdict.padding else 0
+        if misshapen_output(verdict, outputs, rows, length):
+            return None  # the server finds that in every batch
+        for place in members:
+            own_inputs = cut_inputs(verdict, inputs, *place)
+            solo = self._model.session.run(own_inputs, tuple(outputs), self._fresh_options(0))
+            if (name := differing_output(solo, cut_outputs(verdict, outputs, *place))) is None:
+                continue
+            if place[2] < length:
+                return replace(verdict, padding=None)
+            reason = f"Output {name!r} of a live request differed between a merged run and a solo one."
+            return replace(verdict, enabled=False, reason=reason)
+        self._recheck_at = started + (time.monotonic() - started) / _RECHECK_SHARE
+        return None

@@ -1,0 +1,1 @@
+"""Profiles sampled runs, in a worker."""

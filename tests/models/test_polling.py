@@ -1,0 +1,37 @@
+"""The registry's work in the background, under faults that no file can provoke."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from opserve.models import registry
+from opserve.repository.folders import ModelFolders
+from opserve.settings import ServerSettings
+from opserve.store.store import Store
+
+
+@pytest.mark.parametrize(("owner", "method"), [(Store, "changes"), (ModelFolders, "scan")])
+def test_polls_outlast_an_unexpected_exception(tmp_path, monkeypatch, caplog, owner, method):
+    calls, real = [], getattr(owner, method)
+
+    def faulty(*arguments, **options):
+        calls.append(method)
+        if len(calls) <= 3:
+            raise RuntimeError("unforeseen")
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(owner, method, faulty)
+    monkeypatch.setattr(registry, "POLL_SECONDS", 0.001)
+    settings = ServerSettings(store=str(tmp_path / "store"), models=[tmp_path])
+
+    async def watch():
+        models = registry.Registry(settings, SimpleNamespace(scratch=tmp_path))
+        await models.open()
+        async with asyncio.timeout(30):
+            while not (models.ready and len(calls) > 4):
+                await asyncio.sleep(0.001)
+        await models.close()
+
+    asyncio.run(watch())
+    assert caplog.text.count("RuntimeError: unforeseen") == 1
