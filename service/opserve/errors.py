@@ -1,4 +1,4 @@
-"""Every failure that opserve reports, named for whose fault it is.
+"""Defines every failure that opserve reports, named for whose fault it is. All processes use it.
 
 OpserveError
     BadRequest          a malformed request, or input that the model rejects

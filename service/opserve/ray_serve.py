@@ -1,4 +1,4 @@
-"""The server as replicas of a Ray Serve application: `serve run opserve.ray_serve:app store=s3://bucket`."""
+"""Runs the server as replicas of a Ray Serve application: `serve run opserve.ray_serve:app store=...`."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""The server's settings, which are its flags and OPSERVE_* variables, and the settings of one model."""
+"""Declares the server's settings, which are its flags and OPSERVE_* variables, and those of one model."""
 
 import contextlib
 import os

@@ -76,6 +76,30 @@ def test_a_worker_killed_from_outside_fails_nobody(start_server):
             wait_for(lambda before=before: restarts(server, "victim") > before)
 
 
+def test_a_real_time_signal_ends_only_its_worker(start_server):
+    server = start_server("--ops", FAULTY_OPS)
+    server.upload("victim", obedient())
+    (worker,) = server.workers()
+    server.upload("bystander", obedient())
+    others = set(server.processes()) - {worker}
+    worker.send_signal(signal.SIGRTMIN + 3)
+    wait_for(lambda: f"signal {signal.SIGRTMIN + 3}" in server.log, 20)
+    assert answer(ask(server, "victim", 1)) == answer(ask(server, "bystander", 1)) == 2
+    assert others < set(server.processes())
+
+
+@pytest.mark.parametrize("instances", [1, 2])
+@pytest.mark.parametrize("own_timeout_ms", [1000, 6000], ids=["stuck one leaves", "equal deadlines"])
+def test_a_request_stuck_in_one_node_does_not_hold_up_its_batch_mate(faulty, instances, own_timeout_ms):
+    name = f"mate-{instances}-{own_timeout_ms}"
+    faulty.upload(name, obedient(), instances=instances, max_batch_rows=2, max_delay_ms=60_000)
+    stuck = ask(faulty, name, HANG, f"timeout_ms={own_timeout_ms}")
+    wait_for_queue(faulty, name, 1)
+    assert answer(ask(faulty, name, 3, "timeout_ms=6000")) == 6
+    assert answer(stuck) == 504
+    faulty.http.delete(f"/models/{name}").raise_for_status()
+
+
 def test_a_deadline_stops_the_run_without_a_restart(server):
     server.upload("spin", SPIN, instances=1)
     reply = server.post("spin", ENDLESS, timeout_ms=100)
@@ -166,5 +190,6 @@ def test_a_model_cannot_take_more_than_its_memory(server):
         parse("(int64[1] n) => (float y) { z = ConstantOfShape(n) y = ReduceMax <keepdims = 0> (z) }"),
         memory_mb=200,
     )
-    assert "memory_mb" in refusal(server.post("hungry", {"n": [10**8]}))
+    assert "memory_mb" in refusal(server.post("hungry", {"n": [10**8]}), 500)
+    assert server.post("hungry", {"n": [10**8]}).json()["code"] == "out_of_memory"
     assert server.infer("hungry", {"n": [10**6]}) == {"y": 0}

@@ -1,6 +1,7 @@
 """The scheduler alone, with a fake clock and a model whose answer shows whose rows it was given."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from opserve.errors import BadRequest, DeadlineExceeded, Unavailable, WorkerDied
 from opserve.inference.cost import Cost
 from opserve.inference.request import Request
 from opserve.inference.scheduler import MAX_QUEUE_BYTES, Scheduler
-from opserve.ipc.merging import Verdict
+from opserve.ipc.merging import Padding, Verdict
 from opserve.settings import ModelSettings
 
 MERGES = Verdict(True, "", batched_inputs=frozenset({"x"}), shared_outputs=frozenset({"k_again"}))
@@ -199,3 +200,19 @@ def test_outputs_without_the_batchs_rows_are_never_cut():
     assert (withdrawn.enabled, "'y'" in withdrawn.reason) == (False, True), "the next could match by chance"
     assert drain(scheduler) == [1, 1]
     assert [each.result["y"].item() for each in jobs] == [1, 2]
+
+
+def test_a_padded_batch_is_not_lost_when_padding_is_withdrawn_before_it_runs_again():
+    inputs = frozenset({"mask"})
+    padding = Verdict(True, "", batched_inputs=inputs, padding=Padding("mask", inputs, frozenset()))
+    scheduler, requests = Scheduler(padding, ModelSettings(), Cost(), "mask"), [job() for _ in range(4)]
+    for length, request in enumerate(requests, 1):
+        request.inputs = {"mask": np.ones((1, length))}
+        scheduler.submit(request)
+    batch = scheduler.take(0)
+    assert batch.requests == requests
+    scheduler.change_verdict(replace(padding, padding=None))
+    scheduler.fail(batch, BadRequest("One of them was rejected."))
+    while batch := scheduler.take(0):
+        scheduler.finish(batch, {"y": batch.inputs()["mask"].sum(axis=1)}, 1e-6)
+    assert [request.result["y"].tolist() for request in requests] == [[1], [2], [3], [4]]

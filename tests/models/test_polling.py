@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from opserve.models import registry
+from opserve.models import registry, watcher
 from opserve.repository.folders import ModelFolders
 from opserve.settings import ServerSettings
 from opserve.store.store import Store
@@ -22,7 +22,7 @@ def test_polls_outlast_an_unexpected_exception(tmp_path, monkeypatch, caplog, ow
         return real(*arguments, **options)
 
     monkeypatch.setattr(owner, method, faulty)
-    monkeypatch.setattr(registry, "POLL_SECONDS", 0.001)
+    monkeypatch.setattr(watcher, "POLL_SECONDS", 0.001)
     settings = ServerSettings(store=str(tmp_path / "store"), models=[tmp_path])
 
     async def watch():

@@ -76,17 +76,19 @@ def test_workers_and_their_files_end_with_a_killed_server(start_server, tmp_path
 
 def test_only_workers_load_the_runtime_and_they_get_no_secrets(start_server):
     secrets = dict.fromkeys(("OPSERVE_API_TOKEN", "OPSERVE_ADMIN_TOKEN", "AWS_SECRET_ACCESS_KEY"), "hush")
-    server = start_server(env=secrets)
+    server = start_server(env={**secrets, "ORT_DISABLE_TELEMETRY": "0", "HARMLESS": "kept"})
     server.http.headers["authorization"] = "Bearer hush"
     server.upload("m", times(2))
     assert all(
         server.http.get(path).status_code == 200 for path in ("/ops", "/models/m/spec", "/openapi.json")
     )
     assert "onnx" not in Path(f"/proc/{server.process.pid}/maps").read_text()
-    for child in server.processes():
-        if not has_ended(child):
-            assert "hush" not in child.environ().values()
-            assert child.environ().get("ORT_DISABLE_TELEMETRY", "1") == "1"
+    wait_for(lambda: len(server.workers()) == 1)
+    fork_server, worker = server.processes()
+    for child in (fork_server, worker):
+        assert "onnxruntime" in Path(f"/proc/{child.pid}/maps").read_text()
+        assert "hush" not in child.environ().values()
+        assert (child.environ()["ORT_DISABLE_TELEMETRY"], child.environ()["HARMLESS"]) == ("1", "kept")
 
 
 def test_the_client_imports_no_server():

@@ -50,7 +50,6 @@ class _Source:
 
     def __init__(self, files):
         self.calls, self.functions, self.classes = defaultdict(list), defaultdict(list), {}
-        self.homes = {}  # the last part of the module that a name in a file comes from
         for file in files:
             for node in ast.walk(ast.parse(file.read_text())):
                 node.file = file
@@ -61,9 +60,7 @@ class _Source:
                 elif isinstance(node, _FUNCTIONS):
                     self.functions[node.name].append(node)
                 elif isinstance(node, ast.ClassDef):
-                    self.classes[node.name], self.homes[file, node.name] = node, file.stem
-                elif isinstance(node, ast.ImportFrom) and node.module:
-                    self.homes |= {(file, alias.name): node.module.split(".")[-1] for alias in node.names}
+                    self.classes[node.name] = node
 
     def code_expressions(self):
         for name in {*self.classes, *_STATUSES, "OpserveError"}:
@@ -75,15 +72,8 @@ class _Source:
                 yield from ((_argument(call, None, "code"), status) for call in self.calls[name])
         for call in self.calls["Problem"]:
             yield _argument(call, 1, "code"), self.strings(_argument(call, 0, "severity"))
-        for call in self.calls["Fault"]:  # a spec's report turns each into a problem
-            if self._takes_code(call):
-                yield _argument(call, 0, "code"), {"error"}
-
-    def _takes_code(self, call):
-        """The row analysis has a Fault too, which carries no code."""
-        home = self.homes[call.file, _name(call.func)]
-        constructors = (f for f in self.functions["__init__"] if f.file.stem == home)
-        return any(p.arg == "code" for constructor in constructors for p in constructor.args.args)
+        for call in self.calls["GraphError"]:  # a spec's reader turns each into a problem
+            yield _argument(call, 0, "code"), {"error"}
 
     def _ancestry(self, name):
         yield name

@@ -1,4 +1,7 @@
-"""The commands that need no server. They use its workers all the same, so they judge as it would."""
+"""Defines `opserve validate`, `build` and `ops`, which run in the user's process and need no server.
+
+They start the same workers that a server does, so their results are the same as a server's.
+"""
 
 import asyncio
 import json
@@ -41,7 +44,8 @@ def validate(
     """Check a model, or a .json spec, as an upload would. The exit status is 1 if it is not valid."""
 
     async def check(registry: Registry) -> dict[str, Any]:
-        folder = registry.supervisor.new_folder()
+        folder = registry.supervisor.scratch / "model"
+        folder.mkdir()
         try:
             if file.suffix.lower() == ".json":
                 path = await _build(registry, file, folder, portable=False)
@@ -75,7 +79,7 @@ def build(
         raise BadRequest(f"{output} is the spec itself; give another name after -o.")
 
     async def write(registry: Registry) -> None:
-        built = await _build(registry, spec, registry.supervisor.new_folder(), portable=portable)
+        built = await _build(registry, spec, registry.supervisor.scratch, portable=portable)
         try:
             shutil.copyfile(built, output)
         except OSError as error:
@@ -129,8 +133,7 @@ def _with_workers(work: Callable[[Registry], Awaitable[T]], **flags: Any) -> T:
 
 
 async def _build(registry: Registry, spec: Path, folder: Path, *, portable: bool) -> Path:
-    for name in await registry.scan_folders():
-        await registry.sync(name, eager=False)
+    await registry.watcher.scan_folders()
     return await Changes(registry).build(spec.absolute(), folder, portable=portable)
 
 

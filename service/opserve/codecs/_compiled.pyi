@@ -1,12 +1,15 @@
-"""All the work that is done once a request, from service/native. Every argument is positional."""
+"""Gives the types of the C++ module in service/native, which does the work that every request needs.
+
+It runs mainly in the server, but also in the client and the workers. Every argument is positional.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from mmap import mmap
 from typing import Any, NewType
 
 from opserve.codecs.interface import Interface
-from opserve.signature import Port
-from opserve.values import Array, Bytes, Values
+from opserve.codecs.signature import Port
+from opserve.codecs.values import Array, Bytes, Values
 
 _Compiled = NewType("_Compiled", object)
 _Names = tuple[str, ...]
@@ -52,7 +55,7 @@ def size_in_bytes(values: Values, /) -> int:
 def row_key(
     inputs: Values, batched: Collection[str], padded: Collection[str], length_class: int, /
 ) -> tuple[bytes | None, int]:
-    """What requests must share to be merged, and this one's rows. None: it runs alone."""
+    """A key that requests must share to be merged, or None if this one runs alone, and its row count."""
 
 def copy_rows(arrays: list[Array], memory: mmap, offset: int, /) -> None: ...
 def cut_rows(outputs: Values, shared: Collection[str], start: int, stop: int, /) -> Values: ...

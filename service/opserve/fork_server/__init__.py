@@ -1,1 +1,1 @@
-"""The process that imports the runtime once, and forks every worker."""
+"""Runs in the fork server, the process that imports the runtime once and forks every worker."""

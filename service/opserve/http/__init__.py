@@ -1,1 +1,1 @@
-"""HTTP: routes, access rules and limits. The one place that knows status codes."""
+"""Serves HTTP, in the server process: the routes, the access rules and the limits."""

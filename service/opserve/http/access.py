@@ -1,4 +1,4 @@
-"""Who may ask what. docs/security.md gives the rules."""
+"""Checks a request's token, host and origin, in the server. docs/security.md gives the rules."""
 
 import functools
 import hmac

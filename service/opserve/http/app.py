@@ -1,4 +1,4 @@
-"""The ASGI application: a gate that every request passes, then inference or FastAPI."""
+"""Builds the server's ASGI application, which hands a request either to inference or to FastAPI."""
 
 import functools
 import logging

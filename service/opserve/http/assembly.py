@@ -1,4 +1,4 @@
-"""Puts the application together, for `opserve serve` and for Ray alike."""
+"""Puts the parts of the server together, for `opserve serve` and for Ray alike."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Request bodies other than inference: small JSON in memory, and uploads streamed to disk."""
+"""Reads the server's request bodies other than inference: small JSON into memory, and uploads to disk."""
 
 import asyncio
 import json
@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from opserve.errors import BadRequest, TooLarge
 from opserve.store.names import check_file_name
 from opserve.supervisor.supervisor import MODEL_FILE
+from opserve.system.threads import in_thread
 
 MAX_JSON_BYTES = 16 << 20
 MAX_FILES = 4096
@@ -33,7 +34,7 @@ async def read_object(request: Request, example: str, limit: int = MAX_JSON_BYTE
 
 
 async def save_body(request: Request, path: Path, limit: int, remedy: str) -> None:
-    with path.open("wb") as file:
+    async with in_thread(lambda: path.open("wb")) as file:
         async for chunk in _chunks(request, limit, remedy):
             await asyncio.to_thread(file.write, chunk)
 
@@ -52,8 +53,8 @@ async def save_model(request: Request, folder: Path, limit: int) -> None:
     except FormParserError as error:
         raise BadRequest(f"The multipart body is malformed ({error}); send it with curl -F.") from None
     finally:
-        parts.close_file()
-    return parts.finish()
+        await asyncio.to_thread(parts.close_file)
+    return await asyncio.to_thread(parts.finish)
 
 
 async def _chunks(request: Request, limit: int, remedy: str) -> AsyncIterator[bytes]:

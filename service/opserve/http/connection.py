@@ -1,7 +1,8 @@
-"""Answers inference straight from the connection's callbacks, with no task, and leaves the rest to uvicorn.
+"""Handles one client's connection in the server, and answers inference straight from its callbacks.
 
-A request takes this way when nothing else is under way on its connection and its headers pass every check.
-Any other goes to the ASGI application, which has the same checks and the same entry.
+That saves a task for each request. An inference request takes this way when nothing else is under way on its
+connection and its headers pass every check. Any other request goes through uvicorn to the ASGI application,
+which has the same checks and the same entry.
 """
 
 import math

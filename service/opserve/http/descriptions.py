@@ -1,10 +1,11 @@
-"""A model version as the routes describe it: in opserve's own form, and in the protocol's."""
+"""Describes a model version for the server's replies, in opserve's own form and in the protocol's."""
 
 from typing import Any
 
 from opserve.codecs.signature import Port
 from opserve.inference.statistics import STAGES
 from opserve.models.model import Model
+from opserve.models.states import State
 from opserve.models.version import Version
 from opserve.repository.triton import TritonTensor
 
@@ -15,18 +16,26 @@ TRITON_STAGES = {
     "compute_output": "encode",
 }
 SERVING_STATES = ("ready", "idle")  # an idle version starts on first use
+_PUBLIC_STATES = {
+    State.IDLE: "idle",
+    State.LOADING: "loading",
+    State.SERVING: "ready",
+    State.RELOADING: "ready",
+    State.DRAINING: "idle",
+    State.FAILED: "failed",
+    State.REMOVED: "idle",
+}
 _PLATFORM = "onnxruntime_onnx"
 _UNCAPPED_BATCH_SIZE = 1024  # clients need a number, though any batch is accepted
 _NOT_LOADED = {"enabled": False, "reason": "The model has not been loaded."}
 
 
 def state_of(model: Model, version: Version | None) -> str:
-    return "failed" if version is None else "unloaded" if model.unloaded else version.state
+    return "failed" if version is None else "unloaded" if model.unloaded else _PUBLIC_STATES[version.state]
 
 
 def error_of(model: Model, version: Version | None) -> str | None:
-    fault = version and (version.runner.fault if version.runner else version.fault)
-    return fault.message if fault else model.error
+    return version.failure.error.message if version and version.failure else model.error
 
 
 def batching_of(version: Version | None) -> dict[str, Any]:
@@ -55,8 +64,8 @@ def describe_model(model: Model, version: Version | None, *, brief: bool = False
     }
     if brief:
         return described
-    if version and version.fault:
-        info = {**info, "problems": [problem.to_json() for problem in version.fault.problems]}
+    if version and version.failure:
+        info = {**info, "problems": [problem.to_json() for problem in version.failure.error.problems]}
     plan = runner.report.plan if runner else None
     worker = plan and {"instances": plan.instances, "threads": plan.threads_each}
     return {"problems": [], **info, **described, "worker": worker}

@@ -1,4 +1,4 @@
-"""Every code that an error or a problem can have. docs/errors.md is made from this table.
+"""Lists every code that the server's errors and problems can have. docs/errors.md is made from it.
 
 Nothing checks a code against it at run time, because a client may meet a newer server.
 """
@@ -68,14 +68,16 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
     "Runs and load": {
         "run_failed": _at(
             400,
+            500,
             "error",
-            means="The model failed on this input; the problem names the node, where that is known.",
+            means="A run failed. It is a 400 if a node refused the input, and the problem then names the "
+            "node; it is a 500 if the runtime itself failed.",
         ),
         "unknown_category": _at(
             400, "error", means="An input holds a category that the model was not trained on."
         ),
         "out_of_memory": _at(
-            400, "error", means="A run or loading needs more than the `memory_mb` setting allows."
+            500, "error", means="A run or loading needs more than the `memory_mb` setting allows."
         ),
         "worker_died": _at(500, means="The worker process ended on this request."),
         "internal_error": _at(500, means="The server failed, and its log has the cause."),
@@ -163,14 +165,14 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         ),
         "wrong_opset": _at("error", means="The op was added after the model's opset, or removed before it."),
         "no_kernel": _at(
-            400, "error", means="The runtime knows the op, but cannot run it at this opset or for this type."
+            500, "error", means="The runtime knows the op, but cannot run it at this opset or for this type."
         ),
         "custom_op_refused": _at(
             "error",
             means="A custom op's attribute is unknown, or its OpenCL kernel is malformed or does not "
             "compile.",
         ),
-        "missing_locale": _at(400, "error", means="`StringNormalizer` needs a locale that the server lacks."),
+        "missing_locale": _at(500, "error", means="`StringNormalizer` needs a locale that the server lacks."),
         "unknown_provider": _at("error", means="The `providers` setting names one that this runtime lacks."),
         "session_refused": _at(
             "error",

@@ -1,4 +1,4 @@
-"""HTTP's side of one inference request, for the connection and the ASGI application alike."""
+"""Decodes one inference request's body and writes its HTTP reply, in the server."""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The inference routes. The connection and the ASGI application share them, and so one set of checks."""
+"""Matches the server's inference routes and checks their headers, for direct and ASGI requests alike."""
 
 import asyncio
 import math

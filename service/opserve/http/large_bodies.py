@@ -1,4 +1,4 @@
-"""Takes in an inference body that is large or of unknown length, within the budget."""
+"""Receives an inference body that is large or of unknown length, within the server's memory budget."""
 
 import asyncio
 from collections.abc import Callable

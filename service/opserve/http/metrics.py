@@ -1,4 +1,4 @@
-"""Every metric, and how it is read from the server or from a version's statistics. Labels are bounded."""
+"""Defines every metric, and reads it from the server or from a version's statistics."""
 
 import os
 from collections.abc import Iterator

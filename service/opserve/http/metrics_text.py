@@ -1,4 +1,4 @@
-"""Prometheus's text format, version 0.0.4. Its own library takes 4 ms to write one version's series."""
+"""Writes Prometheus's text format for the server. Its own library takes 4 ms for one version's series."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""What the OpenAPI document needs beyond FastAPI's routes: inference, the error body and the tokens."""
+"""Adds to the server's OpenAPI document what FastAPI does not know: inference, errors and tokens."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Replies in JSON, errors among them, and the ids and log lines that go with them."""
+"""Builds the server's JSON replies and errors, and the request ids and log lines that go with them."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP protocol with limits on what a slow or stalled client can hold."""
+"""Closes the server's connections to clients that stall, and limits what a slow one can hold."""
 
 import asyncio
 import math

@@ -1,1 +1,1 @@
-"""The one way in for every transport, and how requests reach a worker in batches."""
+"""Queues and batches the requests of every transport, in the server, and sends them to workers."""

@@ -1,4 +1,4 @@
-"""The entry for a caller that has NumPy arrays and can await."""
+"""Lets code in the server that has NumPy arrays await an inference."""
 
 import asyncio
 import sys

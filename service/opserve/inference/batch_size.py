@@ -1,4 +1,4 @@
-"""Finds how much input a batch should hold, by trying twice and half as much while requests are waiting."""
+"""Finds the best batch size in the server, by trying twice and half as much while requests wait."""
 
 import statistics
 

@@ -1,4 +1,4 @@
-"""Requests that run together."""
+"""Holds the requests that run together, and merges their inputs, in the server."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ class Batch:
     def __init__(self, requests: list[Request], verdict: Verdict, now: float) -> None:
         self.requests = requests
         self.verdict = verdict
-        self.abandoned = False  # its run has been told to stop
+        self.stopped: float | None = None  # when its run was told to stop
         self.left_backlog = False  # others were left waiting, or could not have joined it
         self.full_at = 0.0  # the measured batch size, if that is what kept it from being larger
         first = requests[0]

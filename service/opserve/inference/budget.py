@@ -1,4 +1,4 @@
-"""Bounds the memory of large bodies that are not yet decoded, and of replies that are not yet read."""
+"""Limits the server's memory for large bodies that are not yet decoded, and replies not yet read."""
 
 from opserve.errors import Unavailable
 from opserve.inference.request import Request

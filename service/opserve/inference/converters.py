@@ -1,4 +1,4 @@
-"""Threads that decode large requests and encode large replies, one a core."""
+"""Decodes large requests and encodes large replies on threads of the server, one thread a core."""
 
 import asyncio
 from collections import deque

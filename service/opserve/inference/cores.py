@@ -1,4 +1,4 @@
-"""Shares the machine's cores among the runs of all models."""
+"""Shares the machine's cores among the runs of all models. It runs in the server."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a model's runs have taken, by the size of their input, so that long rows count for more."""
+"""Estimates in the server how long a run will take, from earlier runs and the size of their input."""
 
 import math
 from collections import deque

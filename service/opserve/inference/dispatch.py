@@ -1,4 +1,4 @@
-"""Feeds a worker's instances from the scheduler, as far as the cores allow, and hears their answers."""
+"""Sends the scheduler's batches from the server to a worker's free instances, and receives the results."""
 
 import asyncio
 import functools
@@ -17,12 +17,12 @@ from opserve.inference.outputs import keep_large, keep_small
 from opserve.inference.request import Request
 from opserve.inference.scheduler import Scheduler
 from opserve.inference.statistics import Statistics
+from opserve.inference.stuck_runs import LEAST_OVERDUE_SECONDS
 from opserve.ipc.mailbox import Mailbox, join_on_sending
 from opserve.ipc.merging import Verdict
 from opserve.ipc.messages import AllowHelpers, Plan, RunBatch, RunResult, StopRun
 from opserve.supervisor.handle import Worker
 
-_TIME_TO_STOP_SECONDS = 0.1  # for a run that can stop, before its worker is killed
 _OVERDUE_SECONDS = 0.005  # after which light work no longer waits for a run, but takes another instance
 
 Deliver = Callable[[list[Request]], None]
@@ -53,6 +53,7 @@ class Dispatcher:
     def __init__(self, owner: Owner, scheduler: Scheduler, plan: Plan, cores: Cores) -> None:
         self.killed = False  # it has ended the worker itself
         self.draining = False  # the owner is to hear when no caller is left
+        self.last_used = monotonic()
         self._owner = owner
         self._scheduler = scheduler
         self._plan = plan
@@ -86,7 +87,7 @@ class Dispatcher:
 
     def submit(self, requests: list[Request], deliver: Deliver) -> None:
         """`deliver` gets them back, a few at a time, as they are settled."""
-        self._deliver, scheduler = deliver, self._scheduler
+        self._deliver, self.last_used, scheduler = deliver, requests[-1].arrived, self._scheduler
         for request in requests:
             try:
                 scheduler.submit(request)
@@ -170,6 +171,8 @@ class Dispatcher:
         else:
             instance.batch = batch
             self._free.pop()
+            if batch.is_merged or batch.requests[0].is_suspect:
+                self._wake_at(now + LEAST_OVERDUE_SECONDS)
             if helpers is not None:
                 self._helpers = helpers
 
@@ -240,23 +243,20 @@ class Dispatcher:
         self.advance(now)
 
     def _stop_needless_runs(self, now: float) -> None:
-        """A run stops only between nodes. A worker stuck inside one is killed at the model's deadline."""
+        """A run stops only between nodes, so a worker that is stuck inside one has to be killed."""
         for instance in self._instances:
             if (batch := instance.batch) is None or batch.run.ended:
                 continue
-            if not batch.abandoned:
+            if batch.stopped is None:
                 if now < (stop_at := self._scheduler.stop_at(batch)):
                     self._wake_at(stop_at)
                     continue
-                batch.abandoned = True
+                batch.stopped = now
                 self._worker.send(StopRun(instance.index, instance.number))
-            kill_at = batch.run.started + self._scheduler.settings.timeout_ms / 1000 + _TIME_TO_STOP_SECONDS
-            if now < kill_at:
+            if now < (kill_at := self._scheduler.kill_at(batch)):
                 self._wake_at(kill_at)
             elif not self.killed:
-                log.warning(
-                    "A run is stuck past the deadline, so its worker is restarted.", extra=self._owner.labels
-                )
+                log.warning("A run is stuck, so its worker is restarted.", extra=self._owner.labels)
                 self.killed = True
                 self._free.clear()
                 self._worker.kill()

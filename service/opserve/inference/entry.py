@@ -1,4 +1,4 @@
-"""The one way in. Every transport submits its requests here, and gets outputs or an error back.
+"""Takes the requests of every transport in the server, and gives back outputs or an error.
 
 It works through callbacks, because a task for each request would cost more than a small model's run. Each
 step is a short loop over many requests, which the interpreter runs quicker than one long path for each.
@@ -101,7 +101,7 @@ class Inference:
             if request.held_bytes:
                 self.budget.release(request)  # the queue has a limit of its own
                 request.caller.drop_body()
-        version.runner.submit(requests, self._deliver)
+        dispatcher.submit(requests, self._deliver)
 
     async def _submit_slowly(self, request: Request) -> None:
         """Waits for the model to load, or decodes off the event loop."""

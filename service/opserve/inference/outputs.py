@@ -1,4 +1,4 @@
-"""Copies a run's outputs out of its instance, whose memory the next run will overwrite."""
+"""Copies a run's outputs into the server, because the instance's next run will overwrite them."""
 
 import asyncio
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Tells which requests cannot be answered in time, so that no work is spent on them."""
+"""Tells the server which requests cannot be answered in time, so that no work is spent on them."""
 
 import statistics
 from collections import deque

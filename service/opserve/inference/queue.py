@@ -1,4 +1,4 @@
-"""The requests that wait for a run, grouped by what may be merged."""
+"""Holds the requests that wait in the server for a run, grouped by what may be merged."""
 
 from collections import deque
 from collections.abc import Hashable, Iterator

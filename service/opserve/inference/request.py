@@ -1,4 +1,4 @@
-"""One inference request, and what the transport that brings it must offer."""
+"""Defines one inference request in the server, and what the transport that brings it must offer."""
 
 import asyncio
 import math
@@ -58,7 +58,7 @@ class Request:
         *("model", "number", "id", "timeout", "wants_profile", "caller"),
         *("version", "interface", "dispatcher", "task", "held_bytes", "finished", "stages"),
         *("inputs", "outputs", "began", "arrived", "deadline", "done", "result", "run"),
-        *("size", "key", "rows", "length", "queued", "crashes", "split", "whole", "first_row"),
+        *("size", "key", "rows", "length", "queued", "crashes", "is_suspect", "split", "whole", "first_row"),
     )
     interface: Interface  # that it was decoded for
     inputs: Values
@@ -94,5 +94,6 @@ class Request:
         self.result: Values | OpserveError | None = None
         self.run: Run | None = None
         self.crashes = 0
+        self.is_suspect = False  # it was in a merged run that had to be stopped
         self.split: Split | None = None
         self.whole: Request | None = None

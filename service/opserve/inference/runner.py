@@ -1,4 +1,4 @@
-"""Keeps one model version running: replaces a worker that dies, and follows its verdict on batching."""
+"""Ties a version's scheduler in the server to its worker, and restarts that worker if it dies."""
 
 import asyncio
 import logging
@@ -12,8 +12,7 @@ from opserve.codecs.values import Array, private_bytes
 from opserve.errors import OpserveError, Unavailable, WorkerDied
 from opserve.inference.cores import Cores
 from opserve.inference.cost import Cost
-from opserve.inference.dispatch import Deliver, Dispatcher
-from opserve.inference.request import Request
+from opserve.inference.dispatch import Dispatcher
 from opserve.inference.scheduler import Scheduler
 from opserve.inference.statistics import Statistics
 from opserve.ipc.merging import Verdict
@@ -25,7 +24,7 @@ from opserve.supervisor.supervisor import Loaded
 
 Relaunch = Callable[[ModelSettings, Plan], Awaitable[Loaded]]
 
-_LONGEST_BACKOFF_SECONDS = 30
+_SECOND_TRY_SECONDS = 0.25
 _SIGNALS_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
 
 log = logging.getLogger(__name__)
@@ -40,8 +39,6 @@ class Runner:
         self.worker_settings = loaded.settings
         self.statistics = statistics
         self.labels = labels
-        self.last_used = monotonic()
-        self.fault: OpserveError | None = None  # why the worker could not be replaced
         plan = loaded.report.plan
         free = (p.name for p in self.report.signature.inputs if p.shape and type(p.shape[0]) is not int)
         cost, capacity = Cost(plan.run_seconds, plan.run_bytes), loaded.worker.mailboxes[0].capacity
@@ -58,17 +55,10 @@ class Runner:
         self.dispatcher = Dispatcher(self, self.scheduler, plan, cores)
         self._relaunch = relaunch
         self._probing = False  # the worker is merging the first requests, to decide a pending verdict
+        self._sampling_sharers = 1
         self._attach(loaded.worker)
+        # Cancelled once it has drained. Otherwise it ends with the reason why it has no worker.
         self.life = asyncio.create_task(self._live())
-
-    def submit(self, requests: list[Request], deliver: Deliver) -> None:
-        self.last_used = requests[-1].arrived
-        if self.fault is None:
-            return self.dispatcher.submit(requests, deliver)
-        message = f"The model's worker could not be restarted: {self.fault.message}"
-        for request in requests:
-            request.result, request.done = Unavailable(message, code="not_ready"), True
-        return deliver(requests)
 
     def allocate(self, size: int) -> Array:
         """Memory that its worker can read. Any thread may ask."""
@@ -92,6 +82,13 @@ class Runner:
         self.life.cancel()
         self._detach()
 
+    def close(self) -> None:
+        """For a runner whose life has ended: fails the requests that were still waiting."""
+        if not self.life.cancelled():
+            self.scheduler.fail_all(self.life.result())
+            self.dispatcher.advance(monotonic())
+        self.dispatcher.close()
+
     def restart_sampling(self) -> None:
         self.worker.send(RestartSampling())
 
@@ -108,16 +105,21 @@ class Runner:
         self.dispatcher.detach()
         self.worker.discard()
 
-    async def _live(self) -> None:
+    async def _live(self) -> Unavailable:
         try:
             while True:
                 status = await self.worker.relay(self._hear_worker)
                 self._detach()
                 self._blame(status)
                 await self._replace_worker()
+        except OpserveError as error:
+            reason = error.message
+        except Exception:
+            log.exception("Watching a worker failed.", extra=self.labels)
+            reason = "The server's log has the cause."
         finally:
-            self.dispatcher.close()
-            self.worker.discard()
+            self._detach()
+        return Unavailable(f"The model's worker could not be restarted: {reason}", code="not_ready")
 
     def _blame(self, status: int) -> None:
         self.statistics.restarts += 1
@@ -139,21 +141,13 @@ class Runner:
         self.dispatcher.advance(monotonic())
 
     async def _replace_worker(self) -> None:
-        pause = 0.25
-        while True:
-            try:
-                plan = replace(self.report.plan, verdict=self.scheduler.verdict)
-                loaded = await self._relaunch(self.worker_settings, plan)
-                break
-            except OpserveError as error:
-                log.error("The worker could not be restarted: %s", error.message, extra=self.labels)
-                if pause > 0.25:  # one failure may be another kill, which those who wait need not notice
-                    self.fault = error
-                    self.scheduler.fail_all(Unavailable(error.message, code="not_ready"))
-                    self.dispatcher.advance(monotonic())
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_BACKOFF_SECONDS)
-        self.fault = None
+        plan = replace(self.report.plan, verdict=self.scheduler.verdict)
+        try:
+            loaded = await self._relaunch(self.worker_settings, plan)
+        except OpserveError as error:  # it may be another kill, which those who wait need not notice
+            log.error("The worker could not be restarted: %s", error.message, extra=self.labels)
+            await asyncio.sleep(_SECOND_TRY_SECONDS)
+            loaded = await self._relaunch(self.worker_settings, plan)
         self._attach(loaded.worker)
         self.dispatcher.advance(monotonic())
 

@@ -1,4 +1,4 @@
-"""Decides which requests run together and when, and gives each exactly one result.
+"""Decides in the server which requests run together and when, and gives each exactly one result.
 
 It has no clock, does no I/O and calls nobody: its owner tells it the time and collects what it has settled.
 """
@@ -11,6 +11,7 @@ from dataclasses import replace
 from opserve.codecs._compiled import size_in_bytes
 from opserve.codecs.values import Allocate, Values, private_bytes
 from opserve.errors import OpserveError, TooLarge, Unavailable
+from opserve.inference import stuck_runs
 from opserve.inference.batch_size import BatchSize
 from opserve.inference.batches import Batch
 from opserve.inference.cost import Cost
@@ -128,15 +129,24 @@ class Scheduler:
         """Halves the batch until the culprit is alone."""
         self.running.remove(batch)
         half = len(batch.requests) // 2
-        if half:
+        if batch.is_merged and batch.verdict is not self.verdict:  # its halves may no longer be mergeable
+            self._retry_whole_and_alone(batch)
+        elif half:
             self.retries.extendleft((batch.requests[half:], batch.requests[:half]))
         else:
             self._settle(batch.requests[0], error, batch.run)
 
     def interrupt(self, batch: Batch) -> None:
-        """The run was stopped through no fault of those who still wait for it."""
+        """The run was stopped, or its worker killed. Those who still wait for it run again, singly."""
         self.running.remove(batch)
-        self.retries.extendleft([request] for request in reversed(batch.requests))
+        first, was_stopped = batch.requests[0], batch.stopped is not None
+        if was_stopped and len(batch.requests) == 1:  # it has had its short turn
+            first.is_suspect = False
+            self.retries.append([first])
+            return
+        for request in reversed(batch.requests):
+            request.is_suspect |= was_stopped
+            self.retries.appendleft([request])
 
     def distrust(self, batch: Batch) -> None:
         """A check found that merging changed an answer."""
@@ -189,11 +199,10 @@ class Scheduler:
         return self.cost.seconds(int(min(self.queue.size, self._batch_size.limit())))
 
     def stop_at(self, batch: Batch) -> float:
-        """At once if all its callers have gone; if some have, once it is so overdue that they may be why."""
-        gone = sum(request.done for request in batch.requests)
-        if gone == len(batch.requests):
-            return -math.inf
-        return batch.run.started + 0.05 + 4 * self.cost.seconds(batch.size) if gone else math.inf
+        return stuck_runs.stop_at(batch, self.retries, self.cost.seconds(batch.size))
+
+    def kill_at(self, batch: Batch) -> float:
+        return stuck_runs.kill_at(batch, self.retries, self.settings.timeout_ms / 1000)
 
     def _live_requests(self) -> Iterator[Request]:
         lists: tuple[Iterable[Request], ...]

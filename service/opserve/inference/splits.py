@@ -1,4 +1,4 @@
-"""A request that is too large for one run: cutting parts off it, and joining their outputs."""
+"""Cuts a request that is too large for one run into parts, and joins their outputs, in the server."""
 
 from typing import Any
 

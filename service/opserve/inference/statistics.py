@@ -1,4 +1,4 @@
-"""What one model version has served: totals for metrics, and a recent window for timings."""
+"""Counts in the server what one version has served: totals for metrics, and a window for timings."""
 
 import math
 import time

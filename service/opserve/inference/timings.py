@@ -1,4 +1,4 @@
-"""A model version's recent profiles, summed up by node and by op type."""
+"""Sums up a version's recent profiles by node and by op type, in the server."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping

@@ -1,1 +1,1 @@
-"""What the server and its workers share: messages, memory, and how rows are merged."""
+"""Defines what the server and its workers share: messages, memory, and how rows are merged."""

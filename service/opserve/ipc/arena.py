@@ -1,4 +1,4 @@
-"""Where one worker's large bodies and tensors lie, so that they reach it without a copy."""
+"""Allocates shared memory in the server for large bodies, which then reach a worker without a copy."""
 
 import mmap
 import threading

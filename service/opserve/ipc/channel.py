@@ -1,4 +1,4 @@
-"""A worker's control socket: pickles, each after its length."""
+"""Sends messages between the server and a worker over a socket, as pickles that follow their length."""
 
 import pickle
 import socket

@@ -1,4 +1,4 @@
-"""How batches and their outputs cross between the server and one instance of a worker.
+"""Carries batches and their outputs between the server and one instance of a worker.
 
 Tensors go through shared memory, and a socket says when they are there. Each side writes in its own half.
 """

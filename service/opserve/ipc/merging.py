@@ -1,4 +1,4 @@
-"""Stacking requests into one batch and cutting its outputs apart, the same way for probes and for traffic."""
+"""Stacks requests into a batch and cuts its outputs apart, for the server and for a worker's probes."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ class Padding:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a model's requests may be merged into batches, and if not, why."""
+
     enabled: bool
     reason: str
     node: str | None = None

@@ -1,4 +1,4 @@
-"""Every message between the server, the fork server and a worker.
+"""Defines every message between the server, the fork server and a worker.
 
 The server greets the fork server with a `Setup`. A new worker gets one `Assignment`, and answers it with
 `Done` or an error. After a `LoadModel` it stays, and each of its instances answers a `RunBatch` with a
@@ -31,7 +31,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Plan:
-    """How a model runs. `run_seconds` is what `run_bytes` of input took.
+    """How a worker runs a model. `run_seconds` is what `run_bytes` of input took.
 
     In an elastic plan, `instances` and `pool_threads` are the most that it uses, and the load decides.
     """

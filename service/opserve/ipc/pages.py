@@ -1,4 +1,4 @@
-"""Shared memory that costs only what is in use.
+"""Creates the memory that the server shares with a worker, and gives back the pages that are not in use.
 
 It is a sparse memfd, which does not count against a container's /dev/shm. Written pages stay for the
 next run, since faulting them in again costs more than copying a tensor does.

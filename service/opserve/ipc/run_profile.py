@@ -1,4 +1,4 @@
-"""One profiled run, as plain data that a worker can send to the server."""
+"""Holds one profiled run as plain data, which a worker sends to the server."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,1 +1,1 @@
-"""Which models and versions are served."""
+"""Decides in the server which models and versions are served, and loads and stops them."""

@@ -1,16 +1,21 @@
-"""What an administrator does to models. Each change is tried in a worker before the store hears of it."""
+"""Makes an administrator's changes to models, in the server.
+
+A change is tried in a worker, and only then written to the store. The reconciler changes what runs.
+"""
 
 import asyncio
 import contextlib
+import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from opserve.codecs.signature import Signature
-from opserve.errors import BadRequest, Conflict, InvalidModel, NotFound, OpserveError, Problem
+from opserve.errors import BadRequest, Conflict, InvalidModel, NotFound, Problem
 from opserve.ipc.messages import ValidationReport
-from opserve.models.model import Model, Prepared
+from opserve.models.model import Model
 from opserve.models.registry import Registry
+from opserve.models.states import Mode
 from opserve.models.version import Version
 from opserve.models.wanted import stored_settings
 from opserve.settings import ModelSettings
@@ -29,12 +34,14 @@ class Changes:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._supervisor = registry.supervisor
+        self._watcher, self._reconciler = registry.watcher, registry.reconciler
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._slots = asyncio.Semaphore(max(4, registry.settings.threads))
 
     def check_name(self, name: str) -> None:
         """Whether an upload may have it."""
         check_model_name(name)
-        for taken in self._registry.folder_names():
+        for taken in self._watcher.in_folders:
             if taken.lower() == name.lower():
                 raise Conflict(
                     f"The name {taken!r} belongs to a model folder; change its files, or use another name."
@@ -51,47 +58,40 @@ class Changes:
 
     async def build(self, spec: Path, folder: Path, *, portable: bool = False) -> Path:
         async with self._slots:
-            return await self._supervisor.build(spec, folder, self._registry.files_of, portable=portable)
+            return await self._supervisor.build(spec, folder, self._registry.path_of, portable=portable)
 
     async def export(self, version: Version, output: Path) -> None:
         async with self._slots:
-            await self._supervisor.export(await version.files(), output)
+            await self._supervisor.export(await version.files.path(), output)
 
     async def settings_for(self, name: str) -> ModelSettings:
         """Those that a new version of this name would run under."""
-        async with self._registry.lock(name):
-            await self._registry.refresh(name)
-        return ModelSettings.parse(stored_settings(self._registry.record(name)))
+        await self._watcher.refresh(name)
+        return ModelSettings.parse(stored_settings(self._watcher.records.get(name)))
 
     async def publish(self, name: str, folder: Path, *, activate: bool) -> Published:
         """Stores and serves the model in `folder`. The worker that validates it goes on to serve it."""
-        registry, settings = self._registry, await self.settings_for(name)
+        store, settings = self._registry.store, await self.settings_for(name)
         async with self._slots:
             loaded = await self._supervisor.load(folder / MODEL_FILE, settings)
-        with _discarded_unless_adopted(loaded):
-            async with registry.lock(name):
+        report = loaded.report
+        async with contextlib.AsyncExitStack() as turn:
+            with _discarded_on_error(loaded):
+                await turn.enter_async_context(self._lock(name))
                 self.check_name(name)
-                report = loaded.report
                 record, number, created = await asyncio.to_thread(
-                    registry.store.add_version,
-                    name,
-                    folder,
-                    report.files,
-                    report.to_json(),
-                    activate=activate,
+                    store.add_version, name, folder, report.files, report.to_json(), activate=activate
                 )
-                registry.note(record)
-                if model := registry.models.get(name):
-                    model.unloaded = False
-                serving = registry.running(name, number)
-                await registry.sync(name, None if serving else Prepared(record.versions[number], loaded))
-        return Published(await registry.model(name), number, created, report)
+            self._watcher.note(record)
+            self._reconciler.offer(name, record.versions[number], loaded)
+            self._reconciler.set_mode(name, Mode.RESIDENT)
+            await self._reconciler.settled(name)
+        return Published(await self._registry.model(name), number, created, report)
 
     async def change_settings(
         self, name: str, changes: Mapping[str, Any], *, before_upload: bool = False
     ) -> Model | None:
         """`before_upload` admits a name that has no model yet, whose first upload may need the settings."""
-        registry = self._registry
         ModelSettings.parse(
             {k: v for k, v in changes.items() if v is not None or k not in ModelSettings.model_fields}
         )
@@ -100,63 +100,73 @@ class Changes:
                 raise _unknown(name, "GET /models lists them, and ?before_upload=true takes a new name")
             if model is None:
                 self.check_name(name)
-            prepared = await self._prepare(name, model, changes)
-            with _discarded_unless_adopted(prepared.loaded if prepared else None):
-                registry.note(await asyncio.to_thread(registry.store.change_settings, name, changes))
-                await registry.sync(name, prepared)
+            version, settings = self._preview(name, model, changes)
+            loaded = await self._try_settings(version, settings, changes) if version else None
+            with _discarded_on_error(loaded):
+                record = await asyncio.to_thread(self._registry.store.change_settings, name, changes)
+            self._watcher.note(record)
+            if version and loaded:
+                self._reconciler.offer(name, version, loaded)
+            if model and not model.unloaded:
+                self._reconciler.set_mode(name, Mode.RESIDENT)
+            await self._reconciler.settled(name)
         return model
 
     async def delete(self, name: str, number: int | None) -> Model | None:
         """A name may have settings and no model: from before an upload, or after its folder has gone."""
         async with self._current(name) as model:
-            record = self._registry.record(name)
+            record = self._watcher.records.get(name)
             if model is None and not (record and record.settings):
                 raise _unknown(name, "GET /models lists them")
             if model and model.in_folder:
                 raise Conflict(f"Model {name!r} belongs to a model folder; remove its files there.")
             if model and number is not None:
                 model.find(number)
-            self._registry.note(await asyncio.to_thread(self._registry.store.delete, name, number))
-            await self._registry.sync(name, eager=False)
+            self._watcher.note(await asyncio.to_thread(self._registry.store.delete, name, number))
+            await self._reconciler.routed(name)
         return self._registry.models.get(name)
 
     async def load(self, name: str) -> None:
         """Looks at the model's files again, and returns once it serves them."""
-        registry = self._registry
-        registry.follow([other for other in await registry.scan_folders(settle=False) if other != name])
-        async with registry.lock(name):
-            if model := registry.models.get(name):
-                model.unloaded = False
-            await registry.sync(name)
-        model = await registry.model(name)
+        self._reconciler.preload(await self._watcher.scan_folders(settle=False))
+        await self._reconciler.routed(name)
+        model = await self._registry.model(name)
+        self._reconciler.set_mode(name, Mode.RESIDENT, retry=True)
+        await self._reconciler.settled(name)
         if model.error:
             raise InvalidModel(model.error)
-        await registry.acquire(name, None)
+        await self._registry.acquire(name, None)
 
     async def unload(self, name: str) -> None:
-        model = await self._registry.model(name)
-        async with self._registry.lock(name):
-            model.unloaded = True
-            for version in model.versions.values():
-                version.stop()
+        await self._registry.model(name)
+        self._reconciler.set_mode(name, Mode.UNLOADED)
+        await self._reconciler.routed(name)
+
+    def _lock(self, name: str) -> asyncio.Lock:
+        """Changes to one name take turns, so that each is tried with the settings that it will meet."""
+        return self._locks.setdefault(name, asyncio.Lock())
 
     @contextlib.asynccontextmanager
     async def _current(self, name: str) -> AsyncIterator[Model | None]:
         """The model as the store has it now, and the right to change it."""
-        async with self._registry.lock(name):
-            await self._registry.refresh(name)
+        async with self._lock(name):
+            await self._watcher.refresh(name)
+            await self._reconciler.settled(name)
             yield self._registry.models.get(name)
 
-    async def _prepare(self, name: str, model: Model | None, changes: Mapping[str, Any]) -> Prepared | None:
-        number, folder = changes.get("default_version"), self._registry.folder_model(name)
+    def _preview(
+        self, name: str, model: Model | None, changes: Mapping[str, Any]
+    ) -> tuple[Version | None, ModelSettings]:
+        """The default version and the settings, as they would be after the changes."""
+        number, folder = changes.get("default_version"), self._watcher.in_folders.get(name)
         if model is None and number is not None:
             raise NotFound(f"Model {name!r} has no versions yet; upload one first.", code="unknown_version")
-        stored = stored_settings(self._registry.record(name)) | dict(changes)
+        stored = stored_settings(self._watcher.records.get(name)) | dict(changes)
         stored = {key: value for key, value in stored.items() if value is not None}
         settings = ModelSettings.parse({**(folder.settings if folder else {}), **stored})
-        version = model and (model.default if number is None else model.find(number))
-        loaded = await self._try_settings(version, settings, changes) if version else None
-        return Prepared(version.source, loaded) if version and loaded else None
+        if model is None:
+            return None, settings
+        return model.default if number is None else model.find(number), settings
 
     async def _try_settings(
         self, version: Version, settings: ModelSettings, changes: Mapping[str, Any]
@@ -170,21 +180,19 @@ class Changes:
             return None
         async with self._slots:
             loaded = await version.launch(settings)
-        try:
+        with _discarded_on_error(loaded):
             _check_against(loaded.report.signature, loaded.report.problems, changes)
-        except OpserveError:
-            loaded.worker.discard()
-            raise
         return loaded
 
 
 @contextlib.contextmanager
-def _discarded_unless_adopted(loaded: Loaded | None) -> Iterator[None]:
+def _discarded_on_error(loaded: Loaded | None) -> Iterator[None]:
     try:
         yield
-    finally:
-        if loaded and not loaded.adopted:
+    except BaseException:
+        if loaded:
             loaded.worker.discard()
+        raise
 
 
 def _unknown(name: str, remedy: str) -> NotFound:

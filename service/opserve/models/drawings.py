@@ -1,4 +1,4 @@
-"""Drawings of model versions. Any API client may ask for one, so they are made one at a time, and kept."""
+"""Caches drawings of models in the server. Any client may ask for one, so they are made one at a time."""
 
 import asyncio
 from weakref import WeakKeyDictionary
@@ -20,7 +20,7 @@ class Drawings:
             return self._kept[version]
         async with self._turn:
             if version not in self._kept:
-                self._kept[version] = await supervisor.draw(await version.files())
+                self._kept[version] = await supervisor.draw(await version.files.path())
             if len(self._kept) > _KEPT:
                 del self._kept[next(iter(self._kept))]
             return self._kept[version]

@@ -1,73 +1,73 @@
-"""One version of a model: its files, what is known about it, and its runner while it is loaded."""
+"""Holds one version of a model in the server: its state, its files, and its runner while it is loaded.
+
+Anybody may read a version. Only the reconciler calls the methods that change its state.
+"""
 
 import asyncio
-import functools
+import itertools
 import logging
 import math
-import shutil
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 from opserve.codecs.interface import Interface
 from opserve.codecs.signature import Signature
 from opserve.codecs.values import Array, private_bytes
-from opserve.errors import InvalidModel, NotFound, OpserveError, file_fault, invalid_model
+from opserve.errors import OpserveError, file_fault, invalid_model
 from opserve.inference.cores import Cores
 from opserve.inference.runner import Runner
-from opserve.inference.statistics import Statistics
+from opserve.inference.statistics import IdleWindows, Statistics
 from opserve.ipc.messages import Plan
+from opserve.models.files import FileContext, VersionFiles
+from opserve.models.states import NEXT_STATES, Failure, State, VersionStatus
 from opserve.models.wanted import FolderSource, Source
 from opserve.settings import ModelSettings
-from opserve.store.store import Store
-from opserve.supervisor.supervisor import MODEL_FILE, Loaded, Supervisor
+from opserve.supervisor.supervisor import Loaded
 
-_RETRY_SECONDS = 1, 60  # the first and the longest pause before a failed load is tried again
+_LONGEST_PAUSE_SECONDS = 60  # before a failed load is tried again; it starts at 1 and doubles
+_ids = itertools.count(1)
 
 log = logging.getLogger(__name__)
 
 
-class Host(Protocol):
-    """What a version needs of the registry."""
+@dataclass(frozen=True)
+class Context:
+    """What all versions share."""
 
-    store: Store
-    supervisor: Supervisor
+    files: FileContext
     cores: Cores
     load_slots: asyncio.Semaphore
-
-    async def files_of(self, name: str, number: int | None, inlining: tuple["Version", ...]) -> Path: ...
-    def started(self, version: "Version", runner: Runner) -> None: ...
+    idle_windows: IdleWindows
 
 
 class Version:
-    def __init__(self, host: Host, name: str, number: int, source: Source, settings: ModelSettings) -> None:
-        self.name = name
-        self.number = number
-        self.source = source
+    def __init__(
+        self, context: Context, name: str, number: int, source: Source, notify: Callable[[], None]
+    ) -> None:
+        """`notify` tells the reconciler that a load or a runner has ended."""
+        self.id, self.name, self.number, self.source = next(_ids), name, number, source
+        self.state = State.IDLE
+        self.failure: Failure | None = None
+        self.files = VersionFiles(context.files, name, number, source)
         self.triton = source.triton if isinstance(source, FolderSource) else None
-        self.settings = settings
-        self.configured: Mapping[str, Any] = {}  # what its folder said of them, when it last had these files
+        self.settings = ModelSettings()
+        self.configured: Mapping[str, Any] = {}
+        self.tried_settings: ModelSettings | None = None
         self.statistics = Statistics()
-        self.runner: Runner | None = None
-        self.stopped_at = -math.inf  # when it last lost its runner, on the monotonic clock
-        self.interface: Interface  # while it has a runner
-        self.fault: OpserveError | None = None
+        self.runner: Runner | None = None  # while it takes requests
+        self.interface: Interface  # likewise
+        self.waiting_requests = 0  # for it to load
+        self.stopped_at = -math.inf  # when it last lost its runner
         self.timings_unavailable: str | None = None
-        # ValidationReport.to_json() of its last load; for a stored version, at first that of its upload.
+        # The validation report of its last load, as JSON; for a stored version, at first that of its upload.
         self.info: dict[str, Any] = {} if isinstance(source, FolderSource) else source.info
-        self._host = host
+        self._context = context
+        self._notify = notify
         self._labels = {"model": name, "version": number}
-        self._copy: Path | None = None
-        self._starting: asyncio.Task[None] | None = None
-        self._retry_at, self._pause = 0.0, _RETRY_SECONDS[0]
-        self._closed = False
-
-    @property
-    def state(self) -> str:
-        if self.runner:
-            return "failed" if self.runner.fault else "ready"
-        return "failed" if self.fault else "loading" if self._starting else "idle"
+        self._load: asyncio.Task[Loaded | OpserveError] | None = None
+        self._draining: list[Runner] = []
 
     @property
     def signature(self) -> Signature:
@@ -78,22 +78,30 @@ class Version:
         runner = self.runner
         return runner.allocate(size) if runner else private_bytes(size)
 
-    async def start(self) -> None:
-        """Loads it, unless it is loaded. All who ask meanwhile share the one attempt."""
-        if self.runner:
-            return
-        if self._starting is None and not (self.fault and monotonic() < self._retry_at):
-            self._starting = asyncio.create_task(self._start())
-        if self._starting:
-            await asyncio.shield(self._starting)
-        if self.fault:
-            raise self.fault.with_traceback(None)
+    def status(self, *, is_stale: bool = False) -> VersionStatus:
+        runner = self.runner
+        return VersionStatus(
+            self.id,
+            self.number,
+            self.source,
+            self.settings,
+            self.configured,
+            self.state,
+            self.failure,
+            self.tried_settings,
+            worker_settings=runner.worker_settings if runner else None,
+            has_loaded=bool(self.info),
+            is_stale=is_stale,
+            is_requested=self.waiting_requests > 0,
+            has_callers=runner is not None and runner.scheduler.has_callers,
+            last_used=runner.dispatcher.last_used if runner else -math.inf,
+        )
 
     async def launch(self, settings: ModelSettings, plan: Plan | None = None) -> Loaded:
         """A new worker for it, which is not yet serving. Whoever waits for it hears of any failure."""
-        session_options = self.triton.session if self.triton else {}
+        supervisor, options = self._context.files.supervisor, self.triton.session if self.triton else {}
         try:
-            loaded = await self._host.supervisor.load(await self.files(), settings, session_options, plan)
+            loaded = await supervisor.load(await self.files.path(), settings, options, plan)
         except OpserveError:
             raise
         except OSError as error:
@@ -106,91 +114,89 @@ class Version:
             raise invalid_model(problems)
         return loaded
 
-    def adopt(self, loaded: Loaded) -> None:
-        """Serves from this worker from now on. The one before finishes what it has."""
-        if self._closed:
-            return loaded.worker.discard()
-        self.stop()
-        loaded.adopted = True
-        self.fault, self._pause = None, _RETRY_SECONDS[0]
-        self.info, self.timings_unavailable = loaded.report.to_json(), loaded.report.timings_unavailable
-        self.runner = Runner(loaded, self.launch, self._host.cores, self.statistics, self._labels)
+    # The transitions.
+
+    def configure(self, settings: ModelSettings, configured: Mapping[str, Any]) -> None:
+        self.settings, self.configured = settings, configured
         self._use_settings()
+
+    def load(self) -> None:
+        self._become(State.RELOADING if self.runner else State.LOADING)
+        self.tried_settings = self.settings
+        self._load = asyncio.create_task(self._try_launch(self.settings))
+        self._load.add_done_callback(lambda _: self._notify())
+
+    def serve(self, loaded: Loaded) -> None:
+        """Serves from this worker from now on. The one before finishes what it has."""
+        self._let_go()
+        self._become(State.SERVING)
+        self.failure, self.tried_settings = None, loaded.settings
+        self.info, self.timings_unavailable = loaded.report.to_json(), loaded.report.timings_unavailable
+        self.runner = Runner(loaded, self.launch, self._context.cores, self.statistics, self._labels)
+        self.runner.life.add_done_callback(lambda _: self._notify())
+        self._use_settings()
+        self._context.idle_windows.started(self.statistics)
         batching = "on" if loaded.report.plan.verdict.enabled else "off"
         log.info("Loaded, with batching %s.", batching, extra=self._labels)
-        return self._host.started(self, self.runner)
-
-    async def configure(self, settings: ModelSettings) -> None:
-        self.settings, self._retry_at = settings, self._retry_at if settings == self.settings else 0
-        if self._starting:
-            await asyncio.shield(self._starting)
-        self._use_settings()
-        if self.runner and not settings.same_worker(self.runner.worker_settings):
-            try:
-                self.adopt(await self.launch(settings))
-            except OpserveError as error:
-                log.error("The new settings failed, so the old worker stays: %s", error, extra=self._labels)
 
     def stop(self) -> None:
-        runner, self.runner = self.runner, None
-        if runner:
-            self.stopped_at = monotonic()
+        if self._load:  # it was cut short, which says nothing of these settings
+            self.tried_settings = None
+        self._let_go()
+        self._become(State.DRAINING)
+
+    def remove(self) -> None:
+        self._become(State.REMOVED)
+        self.files.remove()
+
+    def observe(self) -> None:
+        """Takes in the loads and the runners that have ended since the last call."""
+        if self._load and self._load.done():
+            outcome, self._load = self._load.result(), None
+            if isinstance(outcome, Loaded):
+                self.serve(outcome)
+            elif self.runner:
+                log.error("The new settings failed, so the old worker stays: %s", outcome, extra=self._labels)
+                self._become(State.SERVING)
+            else:
+                self._fail(outcome)
+        if self.runner and self.runner.life.done():
+            self._fail(self.runner.life.result())
+        for runner in [runner for runner in self._draining if runner.life.done()]:
+            self._draining.remove(runner)
+            runner.close()
+        if self.state is State.DRAINING and not self._draining:
+            self._become(State.FAILED if self.failure else State.IDLE)
+
+    def _become(self, state: State) -> None:
+        assert state in NEXT_STATES[self.state], f"{self.state} cannot become {state}"
+        self.state = state
+
+    def _fail(self, error: OpserveError) -> None:
+        log.error("Could not be loaded: %s", error.message, extra=self._labels)
+        self._let_go()
+        self._become(State.FAILED)
+        before = self.failure.count if self.failure else 0
+        self.failure = Failure(error, monotonic() + min(2**before, _LONGEST_PAUSE_SECONDS), before + 1)
+
+    def _let_go(self) -> None:
+        """Abandons a load that is under way, and retires the runner."""
+        if load := self._load:
+            self._load = None
+            load.cancel()
+            load.add_done_callback(_discard_worker)
+        if runner := self.runner:
+            self.runner, self.stopped_at = None, monotonic()
             self.info = self.info | {"batching": runner.scheduler.verdict.to_json()}
+            self._draining.append(runner)
             runner.retire()
 
-    def close(self) -> None:
-        """It is no longer wanted."""
-        self._closed, runner = True, self.runner
-        self.stop()
-        if runner:
-            runner.life.add_done_callback(lambda _: self._remove_copy())
-        else:
-            self._remove_copy()
-
-    async def files(self, inlining: tuple["Version", ...] = ()) -> Path:
-        """Its model file, beside any external data. Nothing changes these while the version lives."""
-        if not isinstance(self.source, FolderSource):
-            return await asyncio.to_thread(self._host.store.fetch, self.name, self.source) / MODEL_FILE
-        if self in inlining:
-            raise InvalidModel(f"Model {self.name!r} inlines itself; inline another model.", code="cycle")
-        if self._copy is None:
-            await self._make_copy(self.source, (*inlining, self))
-        if self._copy is None:
-            raise NotFound(f"Version {self.number} of model {self.name!r} has been removed; try again.")
-        return self._copy / MODEL_FILE
-
-    async def _make_copy(self, source: FolderSource, inlining: tuple["Version", ...]) -> None:
-        """A session reads external weights from their file for as long as it lives."""
-        supervisor, path = self._host.supervisor, source.version.path
-        folder = supervisor.new_folder()
+    async def _try_launch(self, settings: ModelSettings) -> Loaded | OpserveError:
         try:
-            if source.version.is_spec:
-                await supervisor.build(
-                    path, folder, functools.partial(self._host.files_of, inlining=inlining)
-                )
-            else:
-                await supervisor.copy(path, folder)
-            if self._copy is None and not self._closed:
-                self._copy = folder
-        finally:
-            if self._copy != folder:
-                shutil.rmtree(folder, ignore_errors=True)
-
-    def _remove_copy(self) -> None:
-        if self._copy:
-            shutil.rmtree(self._copy, ignore_errors=True)
-            self._copy = None
-
-    async def _start(self) -> None:
-        try:
-            async with self._host.load_slots:
-                self.adopt(await self.launch(self.settings))
+            async with self._context.load_slots:
+                return await self.launch(settings)
         except OpserveError as error:
-            log.error("Could not be loaded: %s", error.message, extra=self._labels)
-            self.fault, self._retry_at = error, monotonic() + self._pause
-            self._pause = min(2 * self._pause, _RETRY_SECONDS[1])
-        finally:
-            self._starting = None
+            return error.with_traceback(None)
 
     def _use_settings(self) -> None:
         if self.runner is None:
@@ -206,3 +212,8 @@ class Version:
             {tensor.name: tensor.for_client for tensor in outputs if tensor.reshape is not None},
             tuple(tensor.name for tensor in outputs),
         )
+
+
+def _discard_worker(load: asyncio.Task[Loaded | OpserveError]) -> None:
+    if not load.cancelled() and isinstance(loaded := load.result(), Loaded):
+        loaded.worker.discard()

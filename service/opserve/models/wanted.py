@@ -1,7 +1,8 @@
-"""What should be served under a name, from the store and the model folders."""
+"""Works out in the server what should be served under a name, from the store and the model folders."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from opserve.errors import BadRequest
@@ -30,7 +31,19 @@ class Wanted:
     error: str | None = None  # why the folder is of no use
 
     def settings_over(self, configured: Mapping[str, Any]) -> ModelSettings:
+        """Stored settings win over those of a folder."""
+        return self._settings if configured == self.configured else self._parse(configured)
+
+    @cached_property
+    def _settings(self) -> ModelSettings:
+        return self._parse(self.configured)
+
+    def _parse(self, configured: Mapping[str, Any]) -> ModelSettings:
         return ModelSettings.parse(ModelSettings.understood({**configured, **self.stored}))
+
+
+def is_spec(source: Source) -> bool:
+    return isinstance(source, FolderSource) and source.version.is_spec
 
 
 def stored_settings(record: ModelRecord | None) -> dict[str, Any]:

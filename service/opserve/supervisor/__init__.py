@@ -1,1 +1,1 @@
-"""Starting, watching and stopping workers."""
+"""Starts, watches and stops workers, from the server."""

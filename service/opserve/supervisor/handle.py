@@ -1,4 +1,4 @@
-"""The server's hold on one worker process."""
+"""Represents one worker process in the server: its sockets, its shared memory and its exit status."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,9 @@ import os
 import shutil
 import signal
 import socket
-import tempfile
+import uuid
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -18,6 +19,8 @@ from opserve.ipc.messages import ToServer, ToWorker
 from opserve.ipc.pages import create_memory
 from opserve.supervisor.fork_client import ForkClient
 
+_REMOVERS = ThreadPoolExecutor(1, "remove")  # the loop's own threads are gone when the last worker ends
+
 
 class Worker:
     """`ended` gives the exit status: minus the signal's number for a worker that one ended."""
@@ -27,7 +30,7 @@ class Worker:
     ) -> None:
         self.arena = arena
         self.mailboxes = mailboxes
-        self.scratch = scratch
+        self.scratch = scratch  # which the worker makes
         self.pid = 0
         self._lifeline = lifeline
         self._reader: asyncio.StreamReader
@@ -40,15 +43,18 @@ class Worker:
     ) -> Self:
         (lifeline, far_lifeline), (control, far_control) = socket.socketpair(), socket.socketpair()
         theirs = [far_lifeline.detach(), far_control.detach()]
+        lifeline.setblocking(False)
         try:
             arena, mailboxes = _share_memory(instances, instance_bytes, theirs) if instances else (None, [])
+            worker = cls(lifeline, arena, mailboxes, scratch / uuid.uuid4().hex)
             await fork_client.fork(theirs)
+            worker._reader, worker._writer = await asyncio.open_unix_connection(sock=control)
+        except BaseException:
+            lifeline.close()  # which ends the worker, if there is one
+            raise
         finally:
             for descriptor in theirs:
                 os.close(descriptor)
-        lifeline.setblocking(False)
-        worker = cls(lifeline, arena, mailboxes, Path(tempfile.mkdtemp(dir=scratch)))
-        worker._reader, worker._writer = await asyncio.open_unix_connection(sock=control)
         worker.ended = asyncio.create_task(worker._await_end())
         return worker
 
@@ -90,7 +96,7 @@ class Worker:
             status = await asyncio.get_running_loop().sock_recv(self._lifeline, 16)
         # Later, so that a last message which is still in the socket can be read.
         asyncio.get_running_loop().call_later(0.1, self._writer.close)
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        _REMOVERS.submit(shutil.rmtree, self.scratch, ignore_errors=True)
         return int(status or -signal.SIGKILL)  # no status: it was killed along with the fork server
 
 
@@ -107,4 +113,5 @@ def _share_memory(instances: int, size: int, theirs: list[int]) -> tuple[Arena, 
 
 
 def describe_exit(status: int) -> str:
-    return f"exit status {status}" if status >= 0 else signal.Signals(-status).name
+    names = {-known.value: known.name for known in signal.Signals}  # most real-time signals have no name
+    return f"exit status {status}" if status >= 0 else names.get(status, f"signal {-status}")

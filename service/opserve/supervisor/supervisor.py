@@ -1,4 +1,4 @@
-"""Gives work on a user's model to a worker, under limits of time and memory."""
+"""Gives each job on a user's model from the server to a new worker, under limits of time and memory."""
 
 import asyncio
 import contextlib
@@ -46,12 +46,13 @@ _GROWTH_WHEN_DECODED = 4  # "0," becomes 8 bytes
 Resolver = Callable[[str, int | None], Awaitable[Path]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Loaded:
+    """A worker that holds a model. Whoever has one must serve from it, hand it on or discard it."""
+
     worker: Worker
     report: ValidationReport
     settings: ModelSettings
-    adopted: bool = False
 
 
 class _TrialEnded(InvalidModel):
@@ -80,8 +81,9 @@ class Supervisor:
         os.close(self._claim)
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def new_folder(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self.scratch))
+    def temporary_folder(self) -> tempfile.TemporaryDirectory[str]:
+        """Making it and cleaning it up both block, so the server does them on another thread."""
+        return tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True)
 
     async def load(
         self,
@@ -115,7 +117,9 @@ class Supervisor:
             return replace(loaded, report=replace(loaded.report, problems=problems))
 
     async def copy(self, source: Path, folder: Path) -> Path:
-        await self._do(CopyModel(source, folder), _size_of(source.parent, deep=False))
+        await self._do(
+            CopyModel(source, folder), await asyncio.to_thread(_size_of, source.parent, deep=False)
+        )
         return folder / MODEL_FILE
 
     async def build(self, spec: Path, folder: Path, resolver: Resolver, *, portable: bool = False) -> Path:
@@ -142,7 +146,7 @@ class Supervisor:
         return self._descriptions[job]
 
     async def _load(self, job: LoadModel, settings: ModelSettings) -> Loaded:
-        size = _size_of(job.path.parent, deep=True)
+        size = await asyncio.to_thread(_size_of, job.path.parent, deep=True)
         default_memory = max(self._memory // 2, 3 * size + (512 << 20))
         memory = settings.memory_mb << 20 if settings.memory_mb else default_memory
         async with self._worker(job.most_instances) as worker:
@@ -168,6 +172,7 @@ class Supervisor:
             yield worker
         except BaseException:
             worker.discard()
+            await asyncio.shield(worker.ended)  # or it could write to a folder that the caller removes
             raise
 
     async def _converse(

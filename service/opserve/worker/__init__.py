@@ -1,1 +1,1 @@
-"""The process that hosts one model or one build, and the handle on it."""
+"""Runs in a worker process, which either serves one model version or does one job, such as a build."""

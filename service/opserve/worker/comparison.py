@@ -1,4 +1,4 @@
-"""Whether a request's outputs from a merged run are its solo outputs, up to rounding."""
+"""Checks in a worker that a request's outputs from a merged run match its solo ones, up to rounding."""
 
 from typing import Any
 

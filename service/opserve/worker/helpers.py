@@ -1,4 +1,4 @@
-"""Changes how many threads of the runtime's pool may help with runs.
+"""Changes how many threads of the runtime's pool may help with a worker's runs.
 
 The runtime fixes a pool's size with its session, and a second session would be a second copy of the weights.
 But a run does not wait for a helper that is busy, so a task that waits takes a helper out.

@@ -1,4 +1,4 @@
-"""A serving worker: one thread for each run at once, and the main thread to hear the server."""
+"""Runs batches in a worker. Each instance is a thread, and the main thread listens to the server."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""A worker's life: take one job, do it within a memory limit, and report."""
+"""Is where a worker starts: it takes one job, does it within a memory limit, and reports the result."""
 
 import contextlib
 import logging
@@ -60,6 +60,7 @@ def work(descriptors: list[int]) -> None:
     limit = _data_bytes() + assignment.memory_bytes
     _limit_memory(limit)
     try:
+        assignment.scratch.mkdir()
         if not isinstance(job, LoadModel):
             channel.send(Done(_do(job, channel)))
             return
@@ -86,7 +87,7 @@ def _do(job: Job, channel: Channel) -> Any:
         case ExportSpec(model, output):
             output.write_bytes(export_spec(load_whole(model, MAX_SPEC_BYTES)))
         case DrawModel(model):
-            from opserve.graph.drawing import draw  # few workers need the layout library
+            from opserve.graph.drawing import draw  # few workers draw, so the fork server omits it
 
             return orjson.dumps(draw(read_model(model)))
         case ListOps():

@@ -1,4 +1,4 @@
-"""The one path from a file to a session, for validation, uploads and restarts alike."""
+"""Turns a model file into a session in a worker, for validation, uploads and restarts alike."""
 
 import ctypes
 import time

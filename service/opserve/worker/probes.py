@@ -1,4 +1,4 @@
-"""The half of the batching verdict that comes from runs: different requests, alone against merged."""
+"""Tests in a worker whether batching changes answers, by running requests both alone and merged."""
 
 import contextlib
 import itertools

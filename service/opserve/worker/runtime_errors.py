@@ -1,4 +1,4 @@
-"""ONNX Runtime's error messages, reduced to what a client can use."""
+"""Reduces ONNX Runtime's error messages in a worker to what a client can use, and says who is at fault."""
 
 import os
 import re

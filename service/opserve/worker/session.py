@@ -1,4 +1,4 @@
-"""An ONNX Runtime session that takes and gives opserve's values."""
+"""Wraps a worker's ONNX Runtime session, so that it takes and gives opserve's values."""
 
 import ctypes
 from collections.abc import Callable, Sequence

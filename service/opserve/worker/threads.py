@@ -1,4 +1,4 @@
-"""How many runs a model may have at once, and how many threads help them."""
+"""Chooses in a worker how many runs its model may have at once, and how many threads help them."""
 
 import math
 

@@ -1,8 +1,10 @@
 """The runtime's messages reach a client without C++ and without the server's folders."""
 
 import pytest
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
-from opserve.worker.runtime_errors import plain_text
+from opserve.errors import status_of
+from opserve.worker.runtime_errors import plain_text, run_error
 from support.models import parse
 
 ROWS = [[1, 2, 3], [4, 5, 6]]
@@ -53,3 +55,23 @@ def test_a_run_that_needs_too_much_memory_names_the_setting(server):
 def test_folders_are_dropped_and_names_that_look_like_paths_are_kept(tmp_path):
     text = plain_text(f'Tensor /encoder/layer.0/w cannot be read from "{tmp_path}/staging/w.bin"\n')
     assert text == 'Tensor /encoder/layer.0/w cannot be read from "w.bin".'
+
+
+AT_NODE = "Non-zero status code returned while running Reshape node. Name:'r' Status Message: "
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "code"),
+    [
+        (runtime.InvalidArgument("Got invalid dimensions for input: x"), 400, "run_failed"),
+        (runtime.RuntimeException(AT_NODE + "The input tensor cannot be reshaped"), 400, "run_failed"),
+        (runtime.Fail(AT_NODE + "Unknown Category"), 400, "unknown_category"),
+        (runtime.RuntimeException(AT_NODE + "Failed to allocate memory"), 500, "out_of_memory"),
+        (MemoryError(), 500, "out_of_memory"),
+        (runtime.EPFail(AT_NODE + "The device is lost"), 500, "run_failed"),
+        (runtime.Fail("The execution plan is missing"), 500, "run_failed"),
+        (KeyError("y"), 500, "run_failed"),
+    ],
+)
+def test_only_a_failure_that_the_input_may_have_caused_is_the_callers(error, status, code):
+    assert (status_of(run_error(error)), run_error(error).code) == (status, code)

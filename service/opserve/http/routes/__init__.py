@@ -1,1 +1,1 @@
-"""Every route but inference, by topic."""
+"""Holds every route of the server but inference, one topic a module."""

@@ -1,4 +1,4 @@
-"""What a spec may say: the ops of this server, and the spec's own schema."""
+"""Serves the list of this server's ops, and the JSON Schema of a spec."""
 
 import difflib
 

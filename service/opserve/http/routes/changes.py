@@ -1,4 +1,4 @@
-"""Uploading, building, changing, downloading and deleting models."""
+"""Has the server's routes that upload, build, change, download and delete models."""
 
 import asyncio
 from dataclasses import replace
@@ -24,6 +24,7 @@ from opserve.http.routes.common import (
 from opserve.settings import ModelSettings
 from opserve.supervisor.supervisor import MODEL_FILE
 from opserve.system.limits import MAX_SPEC_BYTES
+from opserve.system.threads import in_thread
 
 _FILE = {"type": "string", "format": "binary"}
 _PARTS = {"type": "object", "properties": {"model": _FILE}, "additionalProperties": _FILE}
@@ -58,7 +59,7 @@ admin = admin_routes("Changes")
 async def upload_model(server: Server, request: Request, name: str, activate: bool = True) -> Response:
     """201 once the new version is stored and serving; 200 if it equals the newest one."""
     server.changes.check_name(name)
-    with server.registry.store.staging() as folder:
+    async with in_thread(server.registry.store.staging) as folder:
         await save_model(request, folder, _upload_limit(server))
         return await _publish(server, name, folder, activate)
 
@@ -70,7 +71,7 @@ async def upload_spec(
     """Builds a model from a spec, and serves it like an upload."""
     server.changes.check_name(name)
     spec = await _save_spec(server, request, scratch)
-    with server.registry.store.staging() as folder:
+    async with in_thread(server.registry.store.staging) as folder:
         await server.changes.build(spec, folder)
         return await _publish(server, name, folder, activate)
 
@@ -78,7 +79,7 @@ async def upload_spec(
 @admin.post("/validate", openapi_extra=_MODEL_BODY)
 async def validate_model(server: Server, request: Request) -> Response:
     """Tries a model as an upload would, and stores nothing."""
-    with server.registry.store.staging() as folder:
+    async with in_thread(server.registry.store.staging) as folder:
         await save_model(request, folder, _upload_limit(server))
         report = await server.changes.validate(folder / MODEL_FILE, ModelSettings())
     problems = [_with_advice(Problem(**problem)).to_json() for problem in report["problems"]]
@@ -89,7 +90,7 @@ async def validate_model(server: Server, request: Request) -> Response:
 async def build_model(server: Server, request: Request, scratch: Scratch, portable: bool = False) -> Response:
     """Gives the .onnx file of a spec. `portable` expands compiled ops into standard ones."""
     spec = await _save_spec(server, request, scratch)
-    return download(await server.changes.build(spec, scratch, portable=portable))
+    return await download(await server.changes.build(spec, scratch, portable=portable))
 
 
 @admin.patch("/models/{name}/settings", openapi_extra=json_body(ModelSettings.model_json_schema()))
@@ -116,26 +117,26 @@ async def delete_model(server: Server, name: str, number: Number) -> Response:
 
 @versioned(admin, "GET", "/models/{name}/onnx")
 async def download_model(server: Server, name: str, number: Number) -> Response:
-    return download(await (await server.registry.version(name, number)).files())
+    return await download(await (await server.registry.version(name, number)).files.path())
 
 
 @versioned(admin, "GET", "/models/{name}/files/{path:path}")
 async def download_file(server: Server, name: str, number: Number, path: str) -> Response:
     """One of the `files` in the model's description: the model, or its external data."""
-    folder = (await (await server.registry.version(name, number)).files()).parent
+    folder = (await (await server.registry.version(name, number)).files.path()).parent
     files = await asyncio.to_thread(_files_in, folder)
     if path not in files:
         raise NotFound(
             f"Model {name!r} has no file {path[:200]!r}; its description lists them.", code="unknown_file"
         )
-    return download(folder / path)
+    return await download(folder / path)
 
 
 @versioned(admin, "GET", "/models/{name}/spec")
 async def export_spec(server: Server, name: str, number: Number, scratch: Scratch) -> Response:
     """Any model as a spec that builds it again."""
     await server.changes.export(await server.registry.version(name, number), scratch / "spec.json")
-    return download(scratch / "spec.json", JsonResponse.media_type)
+    return await download(scratch / "spec.json", JsonResponse.media_type)
 
 
 def _upload_limit(server: Parts) -> int:

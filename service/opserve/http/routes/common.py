@@ -1,6 +1,6 @@
-"""What the routes share: the server's parts, the levels of access, and paths with an optional version."""
+"""Holds what the server's routes share: its parts, the levels of access, and paths with a version."""
 
-import shutil
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,7 @@ from opserve.inference.entry import Inference
 from opserve.models.changes import Changes
 from opserve.models.drawings import Drawings
 from opserve.models.registry import Registry
+from opserve.system.threads import in_thread
 
 
 @dataclass
@@ -39,11 +40,8 @@ async def _number(request: Request) -> int | None:
 
 
 async def _scratch(server: Server) -> AsyncIterator[Path]:
-    folder = server.registry.supervisor.new_folder()
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    async with in_thread(server.registry.supervisor.temporary_folder) as folder:
+        yield Path(folder)
 
 
 Number = Annotated[int | None, Depends(_number)]
@@ -92,9 +90,9 @@ def json_body(schema: dict[str, Any], *, required: bool = True) -> dict[str, Any
     return {"requestBody": {"required": required, "content": {"application/json": {"schema": schema}}}}
 
 
-def download(path: Path, media_type: str = "application/octet-stream") -> StreamingResponse:
+async def download(path: Path, media_type: str = "application/octet-stream") -> StreamingResponse:
     """Opens the file at once, so that it may be deleted while it is being sent."""
-    size, file = path.stat().st_size, path.open("rb")
+    size, file = await asyncio.to_thread(lambda: (path.stat().st_size, path.open("rb")))
 
     def chunks() -> Iterator[bytes]:
         with file:

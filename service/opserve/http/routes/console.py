@@ -1,4 +1,4 @@
-"""The console at /ui, the API's reference at /docs, and the drawing of a model that the console shows.
+"""Has the server's routes for the console at /ui, the API's reference at /docs, and a model's drawing.
 
 Pages and their files hold nothing of the server's, so they need no token.
 """

@@ -1,4 +1,4 @@
-"""GET /metrics, written and sent in short slices, between which the event loop serves inference.
+"""Answers GET /metrics in short slices, between which the server's event loop serves inference.
 
 A thread would not help, since the work needs the GIL.
 """

@@ -1,11 +1,9 @@
-"""Looking at models and their timings."""
+"""Has the server's routes that describe models and give their timings."""
 
-import contextlib
 from typing import Any, Literal
 
 from starlette.responses import Response
 
-from opserve.errors import OpserveError
 from opserve.http.descriptions import describe_model
 from opserve.http.replies import JsonResponse
 from opserve.http.routes.common import Number, Server, admin_routes, user_routes, versioned
@@ -26,8 +24,7 @@ async def get_model(server: Server, name: str, number: Number) -> Response:
     model = await server.registry.model(name, number)
     version = model.default if number is None else model.find(number)
     if version and not version.info and not model.unloaded:  # a folder's version that has never been loaded
-        with contextlib.suppress(OpserveError):
-            await version.start()
+        await server.registry.reconciler.load(version)
     return JsonResponse(describe_model(model, version))
 
 

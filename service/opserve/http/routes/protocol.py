@@ -1,4 +1,4 @@
-"""The Open Inference Protocol apart from inference, with Triton's config and statistics, and KServe's v1."""
+"""Has the server's Open Inference Protocol routes for health, metadata, configuration and statistics."""
 
 from importlib import metadata
 

@@ -1,4 +1,4 @@
-"""Triton's model repository extension."""
+"""Has the server's routes for Triton's model repository extension: index, load and unload."""
 
 import asyncio
 import base64
@@ -17,6 +17,7 @@ from opserve.http.routes.common import Server, admin_routes, json_body
 from opserve.models.version import Version
 from opserve.store.names import check_file_name
 from opserve.supervisor.supervisor import MODEL_FILE
+from opserve.system.threads import in_thread
 
 _INDEX_STATES = {"ready": "READY", "idle": "READY", "loading": "LOADING"}
 _OPTIONAL_OBJECT = json_body({"type": "object"}, required=False)
@@ -53,7 +54,7 @@ async def load_model(server: Server, request: Request, name: str) -> Response:
     try:
         if files:
             server.changes.check_name(name)
-            with server.registry.store.staging() as folder:
+            async with in_thread(server.registry.store.staging) as folder:
                 await asyncio.to_thread(_write_files, files, folder)
                 await server.changes.publish(name, folder, activate=True)
         else:

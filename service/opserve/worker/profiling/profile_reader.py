@@ -1,4 +1,4 @@
-"""Turns the runtime's profile of one run into a RunProfile, in the user's own node names."""
+"""Turns the runtime's profile of one run into a RunProfile with the user's node names, in a worker."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""The runtime's profile of a single run, and guards against what profiling does to the runtime."""
+"""Switches the runtime's profiler on for one run of a worker, and guards against its side effects."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""Profiles single runs of the session that is serving."""
+"""Profiles single runs of the session that a worker is serving."""
 
 import contextlib
 import functools

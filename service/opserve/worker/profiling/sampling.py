@@ -1,4 +1,4 @@
-"""When to profile a run, so that profiling takes a fixed small share of the time."""
+"""Decides which of a worker's runs to profile, so that profiling takes a fixed small share of the time."""
 
 import statistics
 from collections import deque

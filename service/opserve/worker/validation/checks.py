@@ -1,4 +1,4 @@
-"""What can be learnt about a model file before it has a session, and why a session was refused.
+"""Checks a model file in a worker before it has a session, and explains why a session was refused.
 
 The session decides what is valid. So a model that loads pays only for the quick checks, and the
 search for every unsupported op starts once the runtime has refused it.

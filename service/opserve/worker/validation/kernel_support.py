@@ -1,4 +1,4 @@
-"""Whether the runtime has code for one of its own ops, at a given opset and for given types."""
+"""Finds out in a worker whether the runtime has a kernel for an op, at an opset and for given types."""
 
 import functools
 from collections import defaultdict

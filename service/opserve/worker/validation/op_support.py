@@ -1,4 +1,4 @@
-"""Everything in a model that this runtime cannot run. The runtime itself names only the first."""
+"""Lists in a worker everything in a model that the runtime cannot run. The runtime names only the first."""
 
 import difflib
 import functools

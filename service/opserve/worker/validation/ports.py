@@ -1,4 +1,4 @@
-"""A graph's inputs and outputs as a Signature."""
+"""Reads a graph's inputs and outputs into a Signature, in a worker."""
 
 from dataclasses import replace
 

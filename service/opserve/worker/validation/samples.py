@@ -1,4 +1,4 @@
-"""Input for trial runs and probes, made up from a signature or varied from an example."""
+"""Makes up input for a worker's trial runs and probes, from a signature or by varying an example."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""ONNX's checker and shape inference. Both refuse models that run well, so they only ever warn."""
+"""Runs ONNX's checker and shape inference in a worker. Both refuse sound models, so they only warn."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""A model's first runs: does it work, what does it cost, and may its requests be merged?"""
+"""Makes a model's first runs in a worker, to learn if it works, what it costs, and if it can be batched."""
 
 import time
 from dataclasses import dataclass, replace
