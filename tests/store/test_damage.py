@@ -78,7 +78,7 @@ def test_a_later_format_is_left_alone(store, open_store, place, caplog):
     assert "upgrade opserve" in caplog.text
 
 
-def test_a_change_without_a_notice_is_found_by_the_next_full_listing(store, open_store, place, monkeypatch):
+def test_a_change_without_a_marker_is_found_by_the_next_full_listing(store, open_store, place, monkeypatch):
     monkeypatch.setattr(change_feed, "FULL_LISTING_SECONDS", 0)
     other = open_store()
     assert other.changes() == []
@@ -96,7 +96,7 @@ def test_litter_goes_by_age_and_nothing_else_does(store, place, monkeypatch):
     store.sweep()
     assert keys(place, None) == before
     monkeypatch.setattr(store_module, "LITTER_SECONDS", -1)
-    monkeypatch.setattr(change_feed, "_NOTICE_SECONDS", -1)
+    monkeypatch.setattr(change_feed, "_MARKER_SECONDS", -1)
     store.sweep()
     assert before - keys(place, None) == {LITTER, "notices/m.0000000001"}
 

@@ -1,1 +1,1 @@
-"""Where models come from: stored versions and model folders."""
+"""Keeps uploaded versions and settings in a folder or a bucket. Runs in the server."""

@@ -1,11 +1,11 @@
-"""A store in an S3 bucket, with a local cache of the versions that this server has used."""
+"""Keeps a store in an S3 bucket, and caches the versions in use on the local disk. Runs in the server."""
 
 import os
 import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
@@ -18,6 +18,7 @@ from obstore.store import S3Store
 from opserve.errors import OpserveError, Unavailable
 from opserve.store import disk
 from opserve.store.change_feed import CHANGED
+from opserve.store.entries import ENTRY_KEY, entry_key, highest_numbers
 from opserve.store.objects import DamagedFile, Listed, Objects
 from opserve.store.records import StoredFile
 
@@ -25,6 +26,7 @@ _UPLOAD = re.compile(f"files/[^/]+/{disk.RANDOM_NAME}(?=/)")
 _PART_BYTES = 8 * 1024 * 1024  # S3 takes 10,000 parts, so a file may have 78 GiB
 _PARTS_AT_ONCE = 4
 _CREATE_ATTEMPTS = 3
+_PAGE_KEYS = 1000  # in one reply to a listing
 
 
 class BucketObjects(Objects):
@@ -63,6 +65,27 @@ class BucketObjects(Objects):
                 return []
         now = time.time()
         return [Listed(item["path"], now - item["last_modified"].timestamp()) for item in found]
+
+    def log_lengths(self, covered: Callable[[str], int]) -> dict[str, int]:
+        """Skips ahead only between pages, so it never takes more requests than a plain listing."""
+        lengths: dict[str, int] = {}
+        with self._explained(), suppress(FileNotFoundError):
+            pages = self._log_pages(after=None)
+            while keys := next(pages, None):
+                for model, length in highest_numbers(keys).items():
+                    lengths[model] = max(length, lengths.get(model, 0))
+                # A service that lists in no order, as directory buckets do, has to be read to the end.
+                can_skip = len(keys) == _PAGE_KEYS and keys == sorted(keys)
+                if can_skip and (last := ENTRY_KEY.fullmatch(keys[-1])):
+                    model = last[1]
+                    if (start := covered(model)) > lengths[model]:
+                        lengths[model] = start
+                        pages = self._log_pages(after=entry_key(model, start))
+        return lengths
+
+    def _log_pages(self, after: str | None) -> Iterator[list[str]]:
+        for page in obstore.list(self._quick, "logs", offset=after, chunk_size=_PAGE_KEYS):
+            yield [item["path"] for item in page]
 
     def create(self, key: str, content: bytes) -> bool:
         attempts_left = _CREATE_ATTEMPTS

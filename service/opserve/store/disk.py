@@ -1,4 +1,4 @@
-"""Local files: hashing them, making them last, and saying what went wrong without naming a path."""
+"""Hashes, links, syncs and removes local files, and words disk errors for clients. Runs in the server."""
 
 import errno
 import hashlib

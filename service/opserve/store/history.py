@@ -1,4 +1,7 @@
-"""What the entries of a model's log mean. These rules are part of the stored format (docs/store.md)."""
+"""Works out a model's versions and settings from the entries of its log. Runs in the server.
+
+These rules are part of the stored format (docs/store.md).
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -76,4 +79,5 @@ class History:
         settings = {
             key: value for key, value in self.settings.items() if (key, value) != ("default_version", gone)
         }
-        return replace(self, versions=kept, settings=settings)
+        activated = tuple(number for number in self.activated if number in kept)  # or checkpoints would grow
+        return replace(self, versions=kept, settings=settings, activated=activated)

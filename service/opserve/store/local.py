@@ -1,15 +1,16 @@
-"""A store in a folder, without obstore.
+"""Keeps a store in a local folder. Runs in the server.
 
-That library takes 5 MB and never calls fsync, though a file must be on disk before its name is.
+It does without obstore, which takes 5 MB and never calls fsync: a file must be on disk before its name is.
 """
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from opserve.store import disk
+from opserve.store import checkpoint, disk
+from opserve.store.entries import entry_key, highest_numbers
 from opserve.store.objects import DamagedFile, Listed, Objects
 from opserve.store.records import StoredFile
 
@@ -46,6 +47,33 @@ class LocalObjects(Objects):
                     with suppress(FileNotFoundError):
                         yield Listed(key, now - entry.stat().st_mtime)
 
+    def log_lengths(self, covered: Callable[[str], int]) -> dict[str, int]:
+        lengths: dict[str, int] = {}
+        with self._explained():
+            for model in self._logged_models():
+                if (start := covered(model)) >= checkpoint.INTERVAL:
+                    lengths[model] = self._last_entry_from(model, start)
+                else:
+                    lengths |= highest_numbers(key for key, _ in self.list_under(f"logs/{model}"))
+        return lengths
+
+    def _logged_models(self) -> list[str]:
+        with suppress(FileNotFoundError), os.scandir(self._root / "logs") as found:
+            return [folder.name for folder in found if folder.is_dir()]
+        return []
+
+    def _last_entry_from(self, model: str, start: int) -> int:
+        """A folder cannot be listed from the middle, so this asks for each entry by name.
+
+        It looks a whole checkpoint interval past the last one, so that a gap does not pass for the end.
+        """
+        last = sequence = start
+        while (sequence := sequence + 1) <= last + checkpoint.INTERVAL:
+            with suppress(FileNotFoundError):
+                (self._root / entry_key(model, sequence)).stat()
+                last = sequence
+        return last
+
     def create(self, key: str, content: bytes) -> bool:
         with disk.explained():
             try:
@@ -76,6 +104,7 @@ class LocalObjects(Objects):
         draft = self._staging / disk.random_name()
         with disk.explained():
             try:
+                self._staging.mkdir(exist_ok=True)  # a restored backup has none
                 (self._root / key).parent.mkdir(exist_ok=True)
                 draft.write_bytes(content)
                 draft.replace(self._root / key)

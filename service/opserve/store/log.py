@@ -1,15 +1,23 @@
-"""One model's log: numbered entries, each made by create-if-absent, so that writers need no lock."""
+"""Reads one model's log and appends to it. Runs in the server.
 
-import hashlib
+Entries are numbered, and each is created only if its number is free, so writers need no lock. None is ever
+removed: a writer that had fallen behind would find its number free again, and commit where nobody reads.
+"""
+
 import json
+import logging
 import threading
 import time
 import uuid
 from collections.abc import Callable
 
 from opserve.errors import OpserveError, Unavailable
+from opserve.store import checkpoint, entries
+from opserve.store.checkpoint import Position
 from opserve.store.history import Entry, History
 from opserve.store.objects import Objects
+
+log = logging.getLogger(__name__)
 
 
 class ModelLog:
@@ -17,52 +25,69 @@ class ModelLog:
         self.history = History()
         self._objects = objects
         self._key = key
-        self._last_entry: bytes | None = None
+        self._position: Position | None = None  # the last entry in `history`
         self._known_length = 0
+        self._checkpointed = 0  # where a checkpoint was last loaded, saved or attempted
+        self._resumed_at: set[Position] = set()  # where reading has paused and gone on, since then
         self._lock = threading.RLock()
 
     def has_entries(self) -> bool:
-        return self._objects.read(self._entry_key(1)) is not None
+        return self._objects.read(entries.entry_key(self._key, 1)) is not None
+
+    def entries_covered(self) -> int:
+        """How many entries a listing may skip, because they have been read or a checkpoint covers them."""
+        if not self.history.sequence:
+            with self._lock:
+                self._load_checkpoint()
+        return self.history.sequence
 
     def read_to(self, length: int) -> History:
         """Applies the entries that a listing has shown to exist, and asks for no others."""
         with self._lock:
             self._known_length = max(self._known_length, length)
-            while self.history.sequence < self._known_length:
-                if not self._read_next():
-                    raise self._damaged("is missing")
-            return self.history
+            return self._read(to_end=False)
 
     def catch_up(self) -> History:
+        """Applies entries until the next one does not exist."""
         with self._lock:
-            self.read_to(0)
-            while self._read_next():
-                pass
-            return self.history
+            return self._read(to_end=True)
 
     def append(self, decide: Callable[[History], Entry | None]) -> History:
         """Appends what `decide` makes of the latest state, if anything. A lost race asks it again."""
         with self._lock:
             self._check_still_there()
             while (entry := decide(self.catch_up())) is not None:
-                content = _encode({**entry, "time": time.time(), "id": uuid.uuid4().hex})
-                if self._objects.create(self._entry_key(self.history.sequence + 1), content):
+                content = entries.encode({**entry, "time": time.time(), "id": uuid.uuid4().hex})
+                if self._objects.create(self._next_key(), content):
                     self._apply(content)
                     break
-            return self.history
+            result = self.history  # the next step may move on to other writers' entries
+            self._renew_checkpoint()
+            return result
 
-    def _read_next(self) -> bool:
-        content = self._objects.read(self._entry_key(self.history.sequence + 1))
-        if content is not None:
+    def _read(self, *, to_end: bool) -> History:
+        far_behind = self._known_length - self.history.sequence >= checkpoint.INTERVAL
+        if far_behind or (to_end and not self.history.sequence):
+            self._load_checkpoint()
+        start = self._position
+        while to_end or self.history.sequence < self._known_length:
+            content = self._objects.read(self._next_key())
+            if content is None:
+                if self.history.sequence < self._known_length:
+                    raise self._damaged("is missing")
+                break
+            if start:
+                self._resumed_at.add(start)
             self._apply(content)
-        return content is not None
+        self._renew_checkpoint()
+        return self.history
 
-    def _entry_key(self, sequence: int) -> str:
-        return f"logs/{self._key}/{sequence:010}"
+    def _next_key(self) -> str:
+        return entries.entry_key(self._key, self.history.sequence + 1)
 
     def _apply(self, content: bytes) -> None:
-        line = content.partition(b"\n")[0]
-        if content != _with_hash(line):
+        line = entries.checked_json(content)
+        if line is None:
             raise self._damaged("does not match its hash")
         try:
             self.history = self.history.after(json.loads(line))
@@ -73,14 +98,36 @@ class ModelLog:
             ) from None
         except (TypeError, ValueError):
             raise self._damaged("is malformed") from None
-        self._last_entry = content
+        self._position = Position(self.history.sequence, entries.sha256(content))
+
+    def _load_checkpoint(self) -> bool:
+        """Moves to the stored checkpoint, unless this server has read further."""
+        found = checkpoint.load(self._objects, self._key)
+        if found is None or found[0].sequence < self.history.sequence:
+            return False
+        self.history, self._position = found
+        self._checkpointed = self.history.sequence
+        self._resumed_at.clear()
+        return True
+
+    def _renew_checkpoint(self) -> None:
+        """Saves one at each multiple of the interval. Readers do too, since an older release saves none."""
+        due = self.history.sequence // checkpoint.INTERVAL > self._checkpointed // checkpoint.INTERVAL
+        if not due or self._position is None or self._load_checkpoint():
+            return
+        self._checkpointed = self.history.sequence  # a read-only store is not tried again at every read
+        try:
+            # If the log was replaced between two reads, this history mixes two logs. A restart cures that,
+            # but would not once the mixture had been saved.
+            if all(position.is_in_log(self._objects, self._key) for position in self._resumed_at):
+                self._resumed_at.clear()
+                checkpoint.save(self._objects, self._key, self.history, self._position)
+        except OpserveError:
+            log.warning("No checkpoint was saved for model '%s', which only makes a start slower.", self._key)
 
     def _check_still_there(self) -> None:
         """An entry appended to a log that was emptied or restored meanwhile would follow a gap."""
-        if (
-            self._last_entry
-            and self._objects.read(self._entry_key(self.history.sequence)) != self._last_entry
-        ):
+        if self._position and not self._position.is_in_log(self._objects, self._key):
             raise Unavailable(
                 f"The stored log of model '{self._key}' was removed or replaced while this server ran: "
                 "restart the server.",
@@ -93,11 +140,3 @@ class ModelLog:
             "restore it from a backup, or upload the model under another name.",
             code="corrupt_file",
         )
-
-
-def _encode(entry: Entry) -> bytes:
-    return _with_hash(json.dumps(entry, separators=(",", ":")).encode())
-
-
-def _with_hash(line: bytes) -> bytes:
-    return b"%s\n%s\n" % (line, hashlib.sha256(line).hexdigest().encode())

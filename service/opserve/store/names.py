@@ -1,4 +1,4 @@
-"""Which names a model and its files may have. Both become paths, so nothing else gets in."""
+"""Checks the names of models and of their files, which become paths. Runs in the server and in the client."""
 
 import re
 

@@ -1,9 +1,9 @@
-"""What the store needs from a folder or a bucket."""
+"""Declares the operations that the store needs from a folder or a bucket. Runs in the server."""
 
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -53,6 +53,13 @@ class Objects(ABC):
     @abstractmethod
     def list_under(self, prefix: str) -> list[Listed]:
         """Every key below that folder, at any depth and in no order."""
+
+    @abstractmethod
+    def log_lengths(self, covered: Callable[[str], int]) -> dict[str, int]:
+        """The highest entry number in each log. The first `covered(model)` entries need not be listed.
+
+        The result may fall short after a long run of missing entries, which only `list_under` sees past.
+        """
 
     @abstractmethod
     def create(self, key: str, content: bytes) -> bool:

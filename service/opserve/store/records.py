@@ -1,4 +1,4 @@
-"""What the store knows about a model."""
+"""Defines the records in which the store describes a model, a version and a file. Runs in the server."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

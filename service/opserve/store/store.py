@@ -1,4 +1,7 @@
-"""Stored versions and settings, shared by any number of servers. docs/store.md describes the format."""
+"""Adds, reads and deletes stored versions and settings. Runs in the server.
+
+Any number of servers may share one store. docs/store.md describes its format.
+"""
 
 import logging
 import threading
@@ -13,6 +16,7 @@ from typing import Any
 from opserve.errors import BadRequest, Conflict, NotFound, OpserveError, Unavailable
 from opserve.store import disk
 from opserve.store.change_feed import ChangeFeed
+from opserve.store.entries import highest_numbers
 from opserve.store.history import Entry, History
 from opserve.store.local import LocalObjects
 from opserve.store.log import ModelLog
@@ -32,7 +36,7 @@ class Store:
 
     def __init__(self, location: str, cache: Path) -> None:
         self._objects = _open(location, cache)
-        self._feed = ChangeFeed(self._objects)
+        self._feed = ChangeFeed(self._objects, self._entries_covered)
         self._format_checked = False
         self._logs: dict[str, ModelLog] = {}  # by name in lower case, so that such names collide
         self._polling = threading.Lock()
@@ -174,13 +178,20 @@ class Store:
                     disk.remove(path)
         self._feed.sweep()
         old = self._objects.old_uploads(LITTER_SECONDS)
-        lengths = self._feed.all_lengths()
-        keys = {upload.split("/")[1] for upload in old}
-        histories = self._read_logs({key: lengths.get(key, 0) for key in keys if is_model_name(key)})
-        for upload in old:
-            _, key, random_name = upload.split("/")
-            if key in histories and random_name not in histories[key].uploads:
-                self._objects.remove_upload(upload)
+        suspects = self._unnamed(old, self._objects.log_lengths(self._entries_covered))
+        # Taking a gap for the end of a log would lose files, so nothing is removed without a whole listing.
+        # Litter is rare, and so is this cost.
+        logs = {f"logs/{_model_of(upload)}" for upload in suspects}
+        lengths = highest_numbers(key for folder in logs for key, _ in self._objects.list_under(folder))
+        for upload in self._unnamed(suspects, lengths):
+            self._objects.remove_upload(upload)
+
+    def _unnamed(self, uploads: set[str], lengths: Mapping[str, int]) -> set[str]:
+        """The uploads that their model's log does not name. Those of a damaged log are left out."""
+        keys = {key for key in map(_model_of, uploads) if is_model_name(key)}
+        histories = self._read_logs({key: lengths.get(key, 0) for key in keys})
+        named = {f"files/{key}/{upload}" for key, history in histories.items() for upload in history.uploads}
+        return {upload for upload in uploads - named if _model_of(upload) in histories}
 
     def _check_format(self, *, create: bool = False) -> None:
         if self._format_checked and not create:
@@ -208,6 +219,9 @@ class Store:
         key = name.lower()
         return self._logs.get(key) or self._logs.setdefault(key, ModelLog(self._objects, key))
 
+    def _entries_covered(self, key: str) -> int:
+        return self._model_log(key).entries_covered()
+
     def _append(self, name: str, decide: Callable[[History], Entry | None]) -> History:
         def decide_for_name(now: History) -> Entry | None:
             _check_spelling(now, name)
@@ -216,7 +230,7 @@ class Store:
 
         history = self._model_log(name).append(decide_for_name)
         if history.sequence:  # even if nothing was appended: this may repeat a request whose server died
-            self._feed.leave(name.lower(), history.sequence)
+            self._feed.publish(name.lower(), history.sequence)
         return history
 
     @contextmanager
@@ -283,6 +297,10 @@ def _open(location: str, cache: Path) -> Objects:
 
 def _upload_key(name: str, upload: str) -> str:
     return f"files/{name.lower()}/{upload}"
+
+
+def _model_of(upload_key: str) -> str:
+    return upload_key.split("/")[1]
 
 
 def _check_spelling(history: History, name: str) -> None:
