@@ -1,1 +1,1 @@
-"""Reads the --models folders and Triton's configuration files, in the server."""
+"""Reads the --models folders and Triton's configuration files. Runs in the server."""

@@ -1,4 +1,4 @@
-"""The models in the --models folders, as they change."""
+"""Scans the --models folders, and reports a changed model once its files are at rest. Runs in the server."""
 
 import logging
 import threading

@@ -1,4 +1,4 @@
-"""Finds the models in a --models folder. docs/store.md lists the layouts."""
+"""Finds the models in one --models folder, by the layouts that docs/store.md lists. Runs in the server."""
 
 import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping

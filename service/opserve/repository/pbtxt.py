@@ -1,4 +1,7 @@
-"""config.pbtxt to a dict, through protobuf's text format and a schema of the fields that opserve reads."""
+"""Parses a config.pbtxt into a dict. Runs in the server.
+
+It uses protobuf's text format, with a schema of only the fields that opserve reads.
+"""
 
 import re
 from collections.abc import Iterator

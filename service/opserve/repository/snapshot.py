@@ -1,4 +1,4 @@
-"""One look at the model folders, which remembers what it saw and so can tell cheaply when it is stale."""
+"""Records the status of each path that a scan reads, to tell cheaply if any changed. Runs in the server."""
 
 import errno
 import os
@@ -15,7 +15,7 @@ _CLOCK_TICK_NS = 2_000_000_000  # the coarsest among file systems
 
 
 class Stamp(NamedTuple):
-    """Writing a file changes its ctime, even if its size and mtime are kept."""
+    """A path's status. Writing a file changes its ctime, even if its size and mtime are kept."""
 
     mode: int
     inode: int
@@ -46,6 +46,7 @@ class Snapshot:
             return False
 
     def distrust(self) -> None:
+        """Makes the next scan read the folders again, even if no stamp has changed."""
         self._trustworthy = False
 
     def stamp(self, path: Path) -> Stamp | None:

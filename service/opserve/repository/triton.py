@@ -1,4 +1,7 @@
-"""What a Triton config.pbtxt asks for, in opserve's terms. docs/triton.md lists the fields."""
+"""Translates a Triton config.pbtxt into settings and checks it against the model. Runs in the server.
+
+docs/triton.md lists the fields.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
