@@ -59,7 +59,7 @@ struct Port {
   std::string declared_text;
   py::object reshape = py::none();  // from the shape that a Triton configuration shows, or to it
 
-  // From an opserve.signature.Port.
+  // From an opserve.codecs.signature.Port.
   explicit Port(py::handle port)
       : key(port.attr("name")), name(text_of(key)), datatype(py::str(port.attr("datatype"))) {
     kind = kind_named(text_of(port.attr("kind")));
