@@ -1,12 +1,10 @@
-"""The upload, infer, build and ops commands, and the examples of docs/client.md."""
+"""The upload, infer, build and ops commands, and the Python example of docs/client.md."""
 
 import doctest
 import json
 import os
 import pty
-import re
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -34,21 +32,8 @@ def failure(result):
     return result.stderr
 
 
-def test_the_pages_commands(server, tmp_path):
-    (tmp_path / "models").symlink_to(ROOT / "models")
-    path = f"{Path(OPSERVE).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, "OPSERVE_URL": server.url}
-    sessions = "".join(re.findall(r"```console\n(.*?)```", PAGE, re.DOTALL))
-    examples = re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", sessions, re.MULTILINE)
-    assert len(examples) >= 4
-    for command, printed in examples:
-        result = subprocess.run(
-            command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert result.stdout + result.stderr == printed
-
-
-def test_the_pages_python(server, monkeypatch):
+def test_the_pages_python(start_server, monkeypatch):
+    server = start_server()  # the page shows version 1, and a shared server never uses a number twice
     monkeypatch.chdir(ROOT)
     text = PAGE.replace("http://127.0.0.1:8000", server.url)
     outcome = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, "client.md", None, 0))

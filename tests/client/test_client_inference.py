@@ -9,9 +9,9 @@ from skl2onnx import to_onnx
 from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression
 
-from opserve import BadRequest, Client, DeadlineExceeded, NotFound
+from opserve import BadRequest, Client, DeadlineExceeded, NotFound, OpserveError
 from opserve_ops.datatypes import DATATYPES
-from support.models import oracle
+from support.models import oracle, parse
 from support.specs import node, port, spec
 
 X = np.array([[1, -2], [3, 4]], np.float32)
@@ -176,3 +176,13 @@ def test_the_servers_deadline_and_the_clients(server, client):
     with Client(server.url, timeout=0.3) as hasty, pytest.raises(DeadlineExceeded, match=r"in 0\.3 s"):
         hasty.infer("client-slow", {"turns": 10**12})
     client.delete("client-slow")
+
+
+def test_a_failed_run_is_a_bad_request_only_if_a_node_refuses_the_input(client):
+    graph = "(int64[1] n) => (float y) { z = ConstantOfShape(n) y = ReduceMax <keepdims = 0> (z) }"
+    client.upload("client-hungry", parse(graph))
+    client.configure("client-hungry", memory_mb=200)
+    for size, kind, code in (-1, BadRequest, "run_failed"), (10**8, OpserveError, "out_of_memory"):
+        with pytest.raises(OpserveError) as raised:
+            client.infer("client-hungry", {"n": [size]})
+        assert (type(raised.value), raised.value.code) == (kind, code)
