@@ -1,9 +1,9 @@
-"""The `opserve` command."""
+"""The `opserve` command. It runs in the user's process, which `opserve serve` turns into the server."""
 
 import importlib
 import sys
 
-# By the module that has a function of that name. Only the command that is asked for gets imported.
+# Each command, and the module that has a function of that name. Only the one that is asked for is imported.
 _COMMANDS = {
     "serve": "serve",
     "validate": "offline",

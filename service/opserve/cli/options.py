@@ -1,4 +1,4 @@
-"""The options and the messages that several commands share."""
+"""Defines the options that several commands share, and prints their errors, in the user's process."""
 
 from collections.abc import Iterable, Mapping
 from importlib import metadata

@@ -1,4 +1,4 @@
-"""The commands that talk to a server."""
+"""Defines `opserve upload` and `opserve infer`, which run in the user's process and call a server."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""`opserve serve`. Its flags are the fields of ServerSettings."""
+"""Defines `opserve serve`, whose process becomes the server. Its flags are the fields of ServerSettings."""
 
 import inspect
 import signal
@@ -43,7 +43,7 @@ def read_settings(**flags: Any) -> ServerSettings:
 
 
 def _as_flag(name: str, field: FieldInfo) -> inspect.Parameter:
-    """Left at None unless given, so that the variable or the default applies."""
+    """A setting's flag. It is None unless given, so that the variable or the setting's default applies."""
     kind: Any = field.annotation
     shown = "" if field.default_factory or not field.default else f" Default: {str(field.default).lower()}."
     option = typer.Option(help=f"{field.description}{shown}", show_default=False, metavar=_METAVARS.get(name))

@@ -1,4 +1,4 @@
-"""`opserve timings`: where a model's time goes, as a table with bars."""
+"""Defines `opserve timings`, which runs in the user's process and prints a server's timings as tables."""
 
 import json
 from dataclasses import dataclass

@@ -1,6 +1,7 @@
-"""Keeps out of the server's process what its libraries would import and never use there.
+"""Saves memory in the server by keeping FastAPI and uvicorn from importing modules that it never uses.
 
-Only `opserve serve` may do this: no code of a user's runs in its process, as it may in Ray's.
+This is safe only under `opserve serve`, whose process runs none of the user's code. A Ray replica may run
+code that needs those modules.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""A model, in any form that the client takes, as the body of a request."""
+"""Turns a model, in any form that the client accepts, into an upload's body, in the user's process."""
 
 import contextlib
 import os
@@ -67,7 +67,7 @@ def _from_file(path: Path, files: contextlib.ExitStack) -> Body:
 
 
 def _external_data(path: Path) -> list[str]:
-    """The files beside the model that it names. What is wrong with a model is for the server to say."""
+    """The data files that the model names. A faulty model gives none, and the server reports its faults."""
     from opserve.graph.model_files import find_external_data, read_model  # onnx is slow to import
 
     try:

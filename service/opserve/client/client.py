@@ -1,4 +1,4 @@
-"""A client for an opserve server: NumPy in and out, and errors that carry the server's problems."""
+"""Defines `Client`, which calls a server from the user's process and raises its errors as exceptions."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ _ERRORS = {status: kind for kind, status in STATUSES.items()}
 _PROBLEM_FIELDS = {field.name for field in dataclasses.fields(Problem)}  # a newer server may send more
 _JSON_LENGTH = "inference-header-content-length"
 _CONNECT_SECONDS = 10
-_TRIES = 3  # of one inference, while the model's inputs or outputs keep changing
+_TRIES = 3  # how often one inference is sent, if the model's inputs or outputs keep changing
 
 
 class _Known(NamedTuple):
@@ -41,7 +41,10 @@ class _Known(NamedTuple):
 
 
 class Client:
-    """Threads may share one. `timeout` is the seconds to wait for a reply; None leaves that to the server."""
+    """A connection to an opserve server, which several threads may share.
+
+    `timeout` is the number of seconds to wait for a reply. With None, only the server's deadline applies.
+    """
 
     def __init__(
         self, url: str = "http://127.0.0.1:8000", token: str | None = None, *, timeout: float | None = None

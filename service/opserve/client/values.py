@@ -1,4 +1,4 @@
-"""The client's side of an inference: Python values to a request's body, and a reply's body to arrays."""
+"""Writes the client's inference requests and reads their replies into arrays, in the user's process."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -53,18 +53,18 @@ def write_binary_request(
 
 def _as_array(port: Port | None, value: Any) -> Array:
     if port is None or port.datatype not in DATATYPES:
-        return np.empty(0)  # the server refuses it by name
+        return np.empty(0)  # a placeholder: the server will refuse this input, and say why
     datatype = DATATYPES[port.datatype]
     array = np.asarray(value) if hasattr(value, "__array__") else None
     if array is not None and (converted := _without_loss(array, datatype.numpy)) is not None:
         return converted
-    # The server's own reader, so that the same values are refused in the same words.
+    # This is the server's own reader, so the client refuses the same values with the same messages.
     read = read_json_tensor(port, to_json(value, f"Input {port.name!r}"))
     return read.reshape(array.shape) if array is not None and not array.size else read
 
 
 def _without_loss(array: Array, dtype: np.dtype[Any]) -> Array | None:
-    """None unless the numbers plainly fit. Floats may be rounded."""
+    """The array as `dtype`, or None unless its numbers clearly fit. Floats may be rounded."""
     if array.dtype == dtype and not dtype.hasobject:
         return array
     if array.dtype.kind not in "iuf" or dtype.kind in "Ob":

@@ -1,4 +1,7 @@
-"""The request formats. Each is a pair of compiled functions, which share one set of checks."""
+"""Pairs a compiled decoder with an encoder for each request format. All formats share one set of checks.
+
+The server uses them for requests, and a worker to read a model's `example` setting.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""gzip and deflate. zlib lets go of the GIL while it works."""
+"""Expands requests and compresses replies in the server, with gzip or deflate. zlib releases the GIL."""
 
 import zlib
 
@@ -19,7 +19,7 @@ def request_encoding(content_encoding: bytes) -> str | None:
 
 
 def reply_encoding(accept_encoding: bytes) -> str | None:
-    """Only for a client that names one encoding: a list is its library's habit, and tensors shrink little."""
+    """None unless the client names exactly one. Libraries send a list unasked, and tensors shrink little."""
     encoding = accept_encoding.decode("latin-1").strip().lower()
     return encoding if encoding in _WINDOW_BITS else None
 
@@ -30,7 +30,7 @@ def compress(pieces: list[Bytes], encoding: str) -> list[Bytes]:
 
 
 def decompress(body: Bytes, encoding: str, limit: int) -> bytes:
-    # Measured first and in steps, so that a body which expands past the limit never takes that memory.
+    # The size is measured first, in steps, so a body that expands past the limit never takes that memory.
     expander = zlib.decompressobj(_WINDOW_BITS[encoding])
     size = 0
     try:

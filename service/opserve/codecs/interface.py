@@ -1,4 +1,7 @@
-"""One model version as its callers see it."""
+"""Holds what a codec must know about one model version: its inputs, outputs, labels and reshapes.
+
+The server makes one for each version that it serves, and a worker makes one to read the `example` setting.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,7 +27,7 @@ class Interface:
     listed_outputs: tuple[str, ...] = ()  # a Triton configuration's, which /v2 gives unless asked for others
 
     def __post_init__(self) -> None:
-        # Binary tensors of any other kind are used where they lie.
+        # Only these need converting. Other binary tensors are used in place, in the request's body.
         self.converts_binary = any(
             port.datatype in ("BYTES", "BOOL") or port.kind != "tensor" for port in self.signature.inputs
         )

@@ -1,4 +1,4 @@
-"""Outputs that the Open Inference Protocol cannot carry as they are: maps, sequences and classes."""
+"""Turns maps, sequences and classifications into tensors for the Open Inference Protocol, in the server."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a model takes and gives, in a form that needs neither onnx nor onnxruntime."""
+"""Describes a model's inputs and outputs without onnx or onnxruntime, so that every process can use it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, Self

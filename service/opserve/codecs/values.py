@@ -1,4 +1,4 @@
-"""What flows into and out of a model."""
+"""Names the types of a model's input and output values, and allocates their arrays, in every process."""
 
 import math
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""Logging, and the limits of the machine. Every process uses them."""
+"""Sets up logging and reads the limits of the machine, for the server, the workers and the commands."""

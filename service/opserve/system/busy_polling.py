@@ -9,5 +9,5 @@ BUSY_POLL_SECONDS = 5e-4
 
 
 def may_busy_poll(cores: float) -> bool:
-    """Other work gets the core first, so polling is free, unless a quota or --threads rations CPU time."""
+    """Polling gives way to other work, so it costs nothing unless a quota or --threads limits CPU time."""
     return cores >= len(os.sched_getaffinity(0)) > 1

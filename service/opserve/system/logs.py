@@ -1,4 +1,4 @@
-"""Log lines for a terminal, or one JSON object a line."""
+"""Writes the logs of the server, the workers and the commands, as text or as one JSON object a line."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ def configure_logging(log_format: str, level: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Names come from users, and must not forge a line or drive the terminal."""
+    """Escapes control characters, so that a name from a user cannot forge a line or drive the terminal."""
     return text.translate(_ESCAPES)
 
 

@@ -1,4 +1,7 @@
-"""The cores and memory that this process may really use. The runtime's own defaults ignore both limits."""
+"""Tells the server and its workers how many cores and how much memory they may really use.
+
+ONNX Runtime's own defaults ignore a container's limits on both.
+"""
 
 import math
 import os
@@ -14,7 +17,7 @@ def usable_cores(proc: Path = PROC, cgroups: Path = CGROUPS) -> int:
 
 
 def cpu_allowance(proc: Path = PROC, cgroups: Path = CGROUPS) -> float:
-    """In cores, of which a quota may allow a fraction."""
+    """The number of cores that this process may use. Under a quota it may be a fraction."""
     quotas: list[float] = [len(os.sched_getaffinity(0))]
     for folder in _cgroup_folders("cpu", proc, cgroups):
         numbers = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -31,7 +34,7 @@ def usable_memory(proc: Path = PROC, cgroups: Path = CGROUPS) -> int:
 
 
 def resident_bytes(pid: int) -> int:
-    """0 for a process that has ended."""
+    """The resident memory of a process, or 0 if it has ended."""
     try:
         return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except OSError:
@@ -39,7 +42,7 @@ def resident_bytes(pid: int) -> int:
 
 
 def _cgroup_folders(controller: str, proc: Path, cgroups: Path) -> Iterator[Path]:
-    """This process's group and those above it, in version 1 or 2: the tightest limit holds."""
+    """The folders of this process's cgroup (v1 or v2) and of those above it, which all limit it."""
     for line in (proc / "cgroup").read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
