@@ -216,3 +216,13 @@ def test_a_padded_batch_is_not_lost_when_padding_is_withdrawn_before_it_runs_aga
     while batch := scheduler.take(0):
         scheduler.finish(batch, {"y": batch.inputs()["mask"].sum(axis=1)}, 1e-6)
     assert [request.result["y"].tolist() for request in requests] == [[1], [2], [3], [4]]
+
+
+def test_a_crowded_group_does_not_fall_behind_many_small_ones_nor_starve_them():
+    scheduler = scheduler_with(max_batch_rows=1)
+    for number, width in enumerate([1] * 12 + list(range(2, 14))):
+        scheduler.submit(job(width=width, arrived=number))
+    drain(scheduler)
+    widths = [request.inputs["x"].shape[1] for request in scheduler.settled]
+    assert widths[:18].count(1) == 12
+    assert widths.index(2) <= 3

@@ -18,7 +18,7 @@ from opserve.system.logs import printable
 _WIDTH_IN_A_PIPE = 160
 _WIDE = 120  # a narrower terminal gets fewer figures, which leaves room for the names
 
-ValidationReport = dict[str, Any]
+TimingsReport = dict[str, Any]
 
 
 class Grouping(StrEnum):
@@ -43,7 +43,7 @@ class _View:
             caption_justify="left",
         )
 
-    def labels(self, row: ValidationReport) -> list[Text]:
+    def labels(self, row: TimingsReport) -> list[Text]:
         op = Text(printable(row["op"]))
         if self.by is Grouping.op:
             return [op]
@@ -83,7 +83,7 @@ def timings(
         console.print(_stages(reports))
 
 
-def _headline(name: str, report: ValidationReport) -> str:
+def _headline(name: str, report: TimingsReport) -> str:
     title = f"{name} version {report['version']}"
     if report.get("unavailable"):
         return f"{title}: {report['unavailable']}"
@@ -92,7 +92,7 @@ def _headline(name: str, report: ValidationReport) -> str:
     return f"{title}: {_time(report['run_us'])} a run in nodes, over {report['runs']} sampled runs"
 
 
-def _shares(view: _View, report: ValidationReport) -> Table:
+def _shares(view: _View, report: TimingsReport) -> Table:
     rows = report[f"{view.by}s"]
     headers = ["count", "mean", "p50", "p99", "share"] if view.wide else ["mean", "p99", "share"]
     table = view.table(headers, len(rows))
@@ -104,7 +104,7 @@ def _shares(view: _View, report: ValidationReport) -> Table:
     return table
 
 
-def _changes(view: _View, before: ValidationReport, after: ValidationReport) -> Table:
+def _changes(view: _View, before: TimingsReport, after: TimingsReport) -> Table:
     """Time per run, with the largest changes first. Bars grow left for less time and right for more."""
     key = "name" if view.by is Grouping.node else "op"
     old, new = ({row[key]: row for row in report[f"{view.by}s"]} for report in (before, after))
@@ -123,11 +123,11 @@ def _changes(view: _View, before: ValidationReport, after: ValidationReport) -> 
     return table
 
 
-def _run_us(rows: dict[str, ValidationReport], name: str) -> float:
+def _run_us(rows: dict[str, TimingsReport], name: str) -> float:
     return rows[name]["run_us"] if name in rows else 0.0
 
 
-def _stages(reports: list[ValidationReport]) -> Table:
+def _stages(reports: list[TimingsReport]) -> Table:
     """Runs of different sizes are not comparable, so the rows in a run are shown too."""
     columns = [(report, figure) for report in reports for figure in ("mean", "p50", "p99")]
     headers = [f"v{report['version']} {figure}" if len(reports) > 1 else figure for report, figure in columns]

@@ -46,7 +46,7 @@ _NV_PENDING = Family("nv_inference_pending_request_count", "gauge", "As in Trito
 _NV_REASONS = {
     "REJECTED": ("queue_full", "overloaded", "deadline_exceeded"),
     "CANCELED": ("cancelled",),
-    "BACKEND": ("worker_died", "run_failed", "out_of_memory"),
+    "BACKEND": ("worker_died", "run_failed", "out_of_memory", "missing_locale", "no_kernel"),
 }
 
 

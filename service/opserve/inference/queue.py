@@ -1,7 +1,7 @@
 """Holds the requests that wait in the server for a run, grouped by what may be merged."""
 
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from opserve.inference.request import Request
 
@@ -11,6 +11,7 @@ class Queue:
         self.groups: dict[Hashable, deque[Request]] = {}  # served in turn; none is empty
         self.count = 0
         self.size = 0
+        self._turns = 0
 
     def __iter__(self) -> Iterator[Request]:
         return (request for group in self.groups.values() for request in group)
@@ -32,6 +33,16 @@ class Queue:
         self.count -= 1
         self.size -= request.size
 
+    def in_order(self) -> Iterable[deque[Request]]:
+        """The groups, from the one whose turn it is.
+
+        Among many, two turns in three go to the longest wait. With equal turns, a group that needs more runs
+        than the others, as long texts do, would fall far behind.
+        """
+        if len(self.groups) > 2 and self._turns % 3:
+            return sorted(self.groups.values(), key=lambda group: group[0].arrived)
+        return self.groups.values()
+
     def ahead_of(self, key: Hashable, most_rows: float) -> tuple[float, float]:
         """About how many requests and bytes go before a new one, which overtakes any with more rows."""
         own = [request.size for request in self.groups.get(key, ()) if request.rows <= most_rows]
@@ -44,7 +55,7 @@ class Queue:
 
         With `fresh`, it draws from the newest end, and only those that began later than that.
         """
-        group = self.groups.pop(key)
+        group, self._turns = self.groups.pop(key), self._turns + 1
         end, pop = (0, group.popleft) if fresh is None else (-1, group.pop)
         first = pop()
         drawn, size, first.queued = [first], first.size, False
@@ -66,5 +77,6 @@ class Queue:
         return drawn
 
     def end_turn(self, key: Hashable) -> None:
+        self._turns += 1
         if key in self.groups:
             self.groups[key] = self.groups.pop(key)

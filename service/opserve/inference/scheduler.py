@@ -237,7 +237,7 @@ class Scheduler:
 
     def _next_group(self, now: float) -> deque[Request] | None:
         groups = self.queue.groups.values()
-        for group in groups:
+        for group in self.queue.in_order():
             if not self.settings.max_delay_ms or self._ready_at(group) <= now:
                 if now < self.hang_ups.holds_until and self._will_leave(group[-1], now):
                     return max(groups, key=lambda other: other[-1].began)
