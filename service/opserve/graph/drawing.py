@@ -1,29 +1,21 @@
-"""A model's nodes and edges, laid out from top to bottom. It holds no weights and no attributes."""
+"""Makes the reply of the graph route: a model's nodes and edges, with their positions. Runs in a worker.
+
+The reply holds no weights and no attributes. `layout` chooses the positions.
+"""
 
 from collections import ChainMap
 from typing import Any
 
-import graphlay
 import onnx
 
 from opserve.errors import TooLarge
+from opserve.graph.layout import BOX_HEIGHT, BOX_WIDTH, Grid
 from opserve.graph.names import name_nodes
 from opserve.graph.traversal import subgraphs
 
 MAX_NODES = 5_000
 MAX_EDGES = 10_000
-_MAX_ROWS_CROSSED = 100_000  # by all edges together; the layout's time grows with this
-_BOX = {"width": 156, "height": 34}
-_LAYOUT = {
-    "direction": "topbottom",
-    "spacing": {"layer_gap": 20, "node_gap": 14, "dummy_gap": 10, "stub": 6},
-    "limits": {"max_nodes": MAX_NODES, "max_edges": MAX_EDGES, "max_dummies": _MAX_ROWS_CROSSED},
-    "coords": {"branch_bands": False, "branch_style": "free"},
-    # With the defaults for these, a node with 200 consumers takes many seconds.
-    "effort": "fast",
-    "routing": {"merge_edges": "both"},
-    "tuning": {"routing": {"port_relax_rounds": 0, "overlap_repair_rounds": 0}},
-}
+_MAX_ROWS_SKIPPED = 100_000  # by all edges together; beyond this, no reader could follow the lines
 
 Producers = ChainMap[str, int]  # by tensor name, the innermost graph's first
 
@@ -32,33 +24,22 @@ def draw(model: onnx.ModelProto) -> dict[str, Any]:
     """Names the model's nodes in place, as for timings. Raises TooLarge."""
     name_nodes(model)
     diagram = _Diagram(model.graph)
-    edges = sorted(diagram.edges)
-    request = {
-        "nodes": [{"size": _BOX}] * len(diagram.nodes),
-        "edges": [{"source": source, "target": target} for source, target in edges],
-    }
-    try:
-        layout = graphlay.layout(request, options=_LAYOUT)
-    except graphlay.GraphlayError:
+    nodes, edges = diagram.nodes, sorted(diagram.edges)
+    grid = Grid(len(nodes), edges) if len(nodes) <= MAX_NODES and len(edges) <= MAX_EDGES else None
+    if grid is None or sum(grid.rows_skipped(*edge) for edge in edges) > _MAX_ROWS_SKIPPED:
         raise TooLarge(
-            f"The graph, with {len(diagram.nodes):,} nodes and {len(edges):,} edges, is too large or too "
+            f"The graph, with {len(nodes):,} nodes and {len(edges):,} edges, is too large or too "
             "tangled to draw; download the model and open it in a desktop viewer.",
             code="graph_too_large",
-        ) from None
-
-    def place(point: dict[str, float]) -> tuple[int, int]:
-        return round(point["x"] - layout.bounds["min"]["x"]), round(point["y"] - layout.bounds["min"]["y"])
-
+        )
+    layout = grid.lay_out()
     return {
-        "size": place(layout.bounds["max"]),
-        "node_size": (_BOX["width"], _BOX["height"]),
-        "nodes": [
-            node | {"center": place(placed["center"])}
-            for node, placed in zip(diagram.nodes, layout.nodes, strict=True)
-        ],
+        "size": layout.size,
+        "node_size": (BOX_WIDTH, BOX_HEIGHT),
+        "nodes": [node | {"center": center} for node, center in zip(nodes, layout.centers, strict=True)],
         "edges": [
-            {"from": source, "to": target, "points": [place(point) for point in routed["points"]]}
-            for (source, target), routed in zip(edges, layout.edges, strict=True)
+            {"from": source, "to": target, "points": points}
+            for (source, target), points in zip(edges, layout.lines, strict=True)
         ],
     }
 
