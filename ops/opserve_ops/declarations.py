@@ -1,4 +1,8 @@
-"""What an op says about itself. The catalogue, specs, the builder and sessions all read this."""
+"""Defines an op's declaration: its inputs, outputs and attributes, and the checks of a node against them.
+
+The catalogue, specs, the builder and sessions all read declarations. Runs in the fork server, in workers
+and in the user's process.
+"""
 
 import difflib
 import logging
@@ -90,11 +94,6 @@ class Declaration:
     def portable(self, attributes: Mapping[str, Any] = {}) -> "onnx.FunctionProto | None":
         """The op's meaning in standard ops, with these attribute values filled in. Compiled ops have one."""
         return None
-
-    def schema(self) -> "onnx.defs.OpSchema":
-        from opserve_ops.schemas import make_schema
-
-        return make_schema(self)
 
     def infer(self, inputs: Sequence[TensorInfo | None], attributes: Mapping[str, Any]) -> list[TensorInfo]:
         """The outputs of a node. None stands for an input that the node leaves out."""

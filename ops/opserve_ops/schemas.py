@@ -1,4 +1,4 @@
-"""A declaration as an ONNX operator schema."""
+"""Converts an op's declaration to an ONNX operator schema. Runs in a worker or the user's process."""
 
 from onnx import TensorProto, helper
 from onnx.defs import OpSchema

@@ -1,1 +1,1 @@
-"""Decides from a graph alone whether the rows of a batch stay independent."""
+"""Decides from a model's graph whether requests can be merged into one batch. Runs in a worker."""

@@ -1,8 +1,9 @@
-"""The graph's half of the batching verdict: may requests be stacked on the first axis?
+"""Decides from the graph whether requests may be stacked on the first axis. Runs in a worker.
 
 Every tensor gets a symbolic shape in which the batch size is a symbol of its own (`sizes`, `values`),
 and each op has a rule (`rules/`) that gives its outputs' shapes or says how it mixes rows. An op
-without a rule, or a rule that lacks the shapes it needs, forbids merging.
+without a rule, or a rule that lacks the shapes it needs, forbids merging. This is half of the batching
+verdict: the worker also probes the model with real runs.
 """
 
 import logging

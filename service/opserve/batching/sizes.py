@@ -1,4 +1,4 @@
-"""Sizes as polynomials, so that a graph's arithmetic on shapes can be done without running it."""
+"""Represents sizes as polynomials, to follow a graph's arithmetic on shapes. Runs in a worker."""
 
 import enum
 from collections import Counter

@@ -1,4 +1,4 @@
-"""One node, as the rule for its op sees it."""
+"""Defines `Step`, from which a batching rule reads its node's inputs and attributes. Runs in a worker."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias

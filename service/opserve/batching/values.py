@@ -1,4 +1,4 @@
-"""What is known about a tensor without running the graph."""
+"""Describes a tensor for the batching analysis: its shape, and where the batch is. Runs in a worker."""
 
 import math
 from collections.abc import Callable, Iterable

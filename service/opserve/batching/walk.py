@@ -1,4 +1,4 @@
-"""Applies each op's rule to each node in turn, through subgraphs and functions."""
+"""Applies the batching rules to each node in turn, through subgraphs and functions. Runs in a worker."""
 
 import graphlib
 from collections import ChainMap

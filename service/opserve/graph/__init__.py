@@ -1,1 +1,1 @@
-"""Specs, the builder and graph inspection, with no I/O and no server."""
+"""Builds, reads and inspects ONNX graphs. Runs in a worker or the user's process, never in the server."""

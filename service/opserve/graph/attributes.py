@@ -1,4 +1,7 @@
-"""A node's attributes, between ONNX's protos and the values of a spec or a builder call."""
+"""Converts a node's attributes between ONNX's protos and the values of a spec or a builder call.
+
+Runs in a worker or the user's process.
+"""
 
 import base64
 import re
@@ -23,28 +26,28 @@ _HOLDS_DATATYPE = re.compile(r"to|.*(type|precision)")
 
 
 def read_attributes(
-    operator: Operator, given: Mapping[str, Any], report: Problems, make_graph: GraphMaker, *, strict: bool
+    operator: Operator, given: Mapping[str, Any], problems: Problems, make_graph: GraphMaker, *, strict: bool
 ) -> dict[str, AttributeProto] | None:
-    """`report` is at the node. Returns None after reporting the faults."""
-    before, known = len(report.problems), operator.attributes
+    """Returns None if an attribute is wrong, after adding why to `problems`, whose place is the node."""
+    before, known = len(problems.found), operator.attributes
     given = {name: value for name, value in given.items() if value is not None}
     for name, declared in (known or {}).items():
         if declared.required and name not in given:
             kind = KIND_NAMES[declared.kind]
             message = f"{operator.label} needs the attribute {name!r} ({kind}): add it."
-            (report.at("attributes") if given else report).error("missing_attribute", message)
+            (problems.at("attributes") if given else problems).error("missing_attribute", message)
     attributes: dict[str, AttributeProto] = {}
     # Subgraphs come last, because the other attributes say what their inputs are.
     for name, value in sorted(given.items(), key=lambda item: (is_subgraph(item[1]), item[0])):
-        place = report.at("attributes", name)
+        place = problems.at("attributes", name)
         with place.catching():
             kind, value = _kind_of(operator, name, value, strict)
             try:
                 read = _read(name, kind, value, place, lambda g, at: make_graph(g, at, attributes))
-            except GraphError as fault:
-                raise GraphError(fault.code, f"Attribute {name!r} of {operator.label}: {fault}") from None
+            except GraphError as error:
+                raise GraphError(error.code, f"Attribute {name!r} of {operator.label}: {error}") from None
             attributes[name] = helper.make_attribute(name, read, attr_type=kind)
-    return attributes if len(report.problems) == before else None
+    return attributes if len(problems.found) == before else None
 
 
 def _kind_of(operator: Operator, name: str, value: Any, strict: bool) -> tuple[Any, Any]:
@@ -84,7 +87,7 @@ def _guess_kind(value: Any) -> int:
 
 
 def _read(
-    name: str, kind: int, value: Any, report: Problems, make_graph: Callable[[Any, Problems], Any]
+    name: str, kind: int, value: Any, problems: Problems, make_graph: Callable[[Any, Problems], Any]
 ) -> Any:
     match kind:
         case AttributeProto.INT if _HOLDS_DATATYPE.fullmatch(name) and isinstance(
@@ -98,16 +101,16 @@ def _read(
         case AttributeProto.STRING:
             return _string(value)
         case AttributeProto.TENSOR:
-            return _tensor(value, report)
+            return _tensor(value, problems)
         case AttributeProto.SPARSE_TENSOR:
-            return _sparse_tensor(value, report)
+            return _sparse_tensor(value, problems)
         case AttributeProto.TYPE_PROTO:
-            return read_type(checked_fields(value, "type", report))
+            return read_type(checked_fields(value, "type", problems))
         case AttributeProto.GRAPH:
-            return make_graph(value, report)
+            return make_graph(value, problems)
     single = _KIND_CODES[KIND_NAMES[kind].removesuffix("s")]
     items = value if isinstance(value, list | tuple | np.ndarray) else [value]
-    return [_read(name, single, item, report.at(index), make_graph) for index, item in enumerate(items)]
+    return [_read(name, single, item, problems.at(index), make_graph) for index, item in enumerate(items)]
 
 
 def _numbers(kind: int, value: Any) -> Any:
@@ -131,19 +134,19 @@ def _string(value: Any) -> str | bytes:
     return value
 
 
-def _tensor(value: Any, report: Problems) -> TensorProto:
+def _tensor(value: Any, problems: Problems) -> TensorProto:
     if isinstance(value, np.ndarray | np.generic):
         return Literal(np.asarray(value)).to_tensor(read_datatype(value.dtype))
-    return as_tensor(read_constant(checked_constant(value, report)))
+    return as_tensor(read_constant(checked_constant(value, problems)))
 
 
-def _sparse_tensor(value: Any, report: Problems) -> Any:
-    fields = checked_fields(value, "sparse_tensor", report)
+def _sparse_tensor(value: Any, problems: Problems) -> Any:
+    fields = checked_fields(value, "sparse_tensor", problems)
     if len(fields) < 3:
         raise GraphError(
             "bad_attribute", "A sparse tensor has 'shape', 'indices' and 'values': give all three."
         )
-    values, indices = (_tensor(fields[part], report.at(part)) for part in ("values", "indices"))
+    values, indices = (_tensor(fields[part], problems.at(part)) for part in ("values", "indices"))
     return helper.make_sparse_tensor(values, indices, _numbers(AttributeProto.INTS, fields["shape"]))
 
 

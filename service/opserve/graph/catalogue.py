@@ -1,4 +1,7 @@
-"""Every operator that this process can run, read from the runtime's and the custom ops' own schemas."""
+"""Lists and looks up operators, from the schemas of ONNX, the runtime and the custom ops.
+
+Runs in a worker or the user's process.
+"""
 
 import functools
 from collections import defaultdict
@@ -23,6 +26,7 @@ from opserve_ops import registry
 from opserve_ops.declarations import OPSERVE_DOMAIN, USER_DOMAIN, OpError
 from opserve_ops.kernels import KERNEL_DOMAIN, declare_kernel
 from opserve_ops.python_ops import declared_ops
+from opserve_ops.schemas import make_schema
 
 STANDARD_DOMAINS = ("", ML_DOMAIN)
 RUNTIME_DOMAINS = (*STANDARD_DOMAINS, "com.microsoft")  # the runtime's other domains are internal
@@ -69,7 +73,7 @@ def describe_ops() -> list[dict[str, Any]]:
     for kernel in runtime.get_all_opkernel_def():
         providers[kernel.domain, kernel.op_name].add(kernel.provider)
     described = [
-        {**describe(from_schema(op.schema(), op)), "backends": [op.backend], "rowwise": op.rowwise}
+        {**describe(from_schema(make_schema(op), op)), "backends": [op.backend], "rowwise": op.rowwise}
         for op in registry.declarations().values()
     ]
     for (domain, name), versions in histories().items():
@@ -119,7 +123,7 @@ class Catalogue:
         self.kernels[name] = fields
 
     def refuse_kernel(self, name: str) -> None:
-        """Lets nodes name a kernel whose faults have been reported, without a second problem for each."""
+        """Lets nodes name a kernel whose problems have been reported, without a second problem for each."""
         self._found[KERNEL_DOMAIN, name] = undeclared(name, KERNEL_DOMAIN)
 
     def adopt(self, opsets: Mapping[str, int], kernels: Mapping[str, Any]) -> None:
@@ -149,7 +153,7 @@ class Catalogue:
 
     def _load(self, domain: str, name: str) -> Operator | None:
         if declaration := self._declared.get((domain, name)):
-            return from_schema(declaration.schema(), declaration)
+            return from_schema(make_schema(declaration), declaration)
         schema = version_at(domain, name, self.opsets.get(domain, 1))
         return runtime_operator(domain, name, schema.since_version) if schema else None
 

@@ -1,4 +1,7 @@
-"""Tensors between ONNX's protos and the values that people write: scalars, nested arrays and base64."""
+"""Converts tensors between ONNX's protos and what people write: scalars, nested arrays and base64.
+
+Runs in a worker or the user's process.
+"""
 
 import base64
 import math

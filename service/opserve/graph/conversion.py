@@ -1,4 +1,7 @@
-"""Moves a model to another version of the default domain, with the same answers or not at all."""
+"""Converts a model to another opset, or refuses if that would change its answers.
+
+Runs in a worker or the user's process.
+"""
 
 from onnx import ModelProto, NodeProto, helper, numpy_helper, shape_inference, version_converter
 

@@ -1,6 +1,7 @@
-"""The graph core: a model that grows by one checked node at a time. Specs and the builder both drive it.
+"""Holds a model under construction, and checks each node as it is added. Specs and the builder both use it.
 
-It holds ONNX's protos directly, because shape inference reads and writes those.
+It holds ONNX's protos directly, because shape inference reads and writes those. Runs in a worker or the
+user's process.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from importlib.metadata import version
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from opserve.errors import TooLarge
-from opserve.graph import inference
+from opserve.graph import type_inference
 from opserve.graph.catalogue import Catalogue
 from opserve.graph.constants import Literal
 from opserve.graph.literal_types import literal_datatypes, takes_list
@@ -75,8 +76,8 @@ class Draft:
         """Only constants that something uses are written."""
         self._used.add(value.name)
 
-    def count_node(self, operator: Operator, depth: int, report: Problems) -> None:
-        check_limits(self._node_count + 1, depth, report)
+    def count_node(self, operator: Operator, depth: int, problems: Problems) -> None:
+        check_limits(self._node_count + 1, depth, problems)
         self._node_count += 1
         self._operators[operator.domain, operator.name] = operator
 
@@ -143,22 +144,22 @@ class Scope:
         inputs: Sequence[Value | None],
         outputs: Sequence[str],
         attributes: Mapping[str, AttributeProto] | None,
-        report: Problems,
+        problems: Problems,
         *,
         name: str | None = None,
         strict: bool = True,
     ) -> list[Value] | None:
         """Checks and adds a node, or reports all that is wrong with it and returns None.
 
-        `attributes` is None when they had faults: the rest is still checked. A skipped output is named "".
+        `attributes` is None when they had problems: the rest is still checked. A skipped output is named "".
         """
-        before = len(report.problems)
-        inference.check_counts(operator, inputs, outputs, report)
+        before = len(problems.found)
+        type_inference.check_counts(operator, inputs, outputs, problems)
         if len(inputs) not in operator.input_counts:
             return None
-        inputs = self._settled(operator, inputs, report)
-        inference.check_types(operator, inputs, report)
-        if attributes is None or len(report.problems) > before:
+        inputs = self._settled(operator, inputs, problems)
+        type_inference.check_types(operator, inputs, problems)
+        if attributes is None or len(problems.found) > before:
             return None
         outputs = [output or self._skipped(operator, index) for index, output in enumerate(outputs)]
         node = NodeProto(
@@ -170,13 +171,13 @@ class Scope:
             attribute=attributes.values(),
         )
         try:
-            types = inference.infer_outputs(operator, node, inputs, self.draft.catalogue.opsets)
-        except GraphError as fault:
+            types = type_inference.infer_outputs(operator, node, inputs, self.draft.catalogue.opsets)
+        except GraphError as error:
             if strict:
-                report.error(fault.code, str(fault))
+                problems.error(error.code, str(error))
                 return None
-            types = inference.constrained_outputs(operator, inputs, len(outputs))
-        self.draft.count_node(operator, self.depth, report)
+            types = type_inference.constrained_outputs(operator, inputs, len(outputs))
+        self.draft.count_node(operator, self.depth, problems)
         values = [Value(*output) for output in zip(outputs, types, strict=True)]
         self._append(operator, node, inputs, values)
         return values
@@ -187,13 +188,13 @@ class Scope:
         return "" if may_be_absent else self.draft.names.take("unused")
 
     def _settled(
-        self, operator: Operator, inputs: Sequence[Value | None], report: Problems
+        self, operator: Operator, inputs: Sequence[Value | None], problems: Problems
     ) -> list[Value | None]:
         settled = list(inputs)
         for position, datatype in literal_datatypes(operator, inputs).items():
             if literal := inputs[position]:
                 settled[position] = Value(literal.name)  # of no known type, if it does not fit
-                with report.at("inputs", position).catching():
+                with problems.at("inputs", position).catching():
                     value = self._as_list(literal) if takes_list(operator, position) else literal
                     settled[position] = self.draft.settle(value, datatype)
         return settled
@@ -211,25 +212,27 @@ class Scope:
         for value in filter(None, inputs):
             self.draft.keep(value)
         if (operator.domain, operator.name) == ("", "Constant"):
-            outputs[0].data = inference.constant_data(node)
+            outputs[0].data = type_inference.constant_data(node)
         if operator.declaration:  # nothing that reads the file later can infer these
             for value in outputs:
                 if value.name and _if_known(value.type):
                     self._graph.value_info.add(name=value.name, type=value.type)
 
-    def alias(self, value: Value, name: str, report: Problems) -> Value:
+    def alias(self, value: Value, name: str, problems: Problems) -> Value:
         """The same value under another name."""
         if value.name == name:
             return value
-        added = self.add_node(self.draft.catalogue.find("Identity", ""), [value], [name], {}, report.pinned())
+        added = self.add_node(
+            self.draft.catalogue.find("Identity", ""), [value], [name], {}, problems.pinned()
+        )
         return added[0] if added else Value(name)
 
-    def add_output(self, value: Value, report: Problems, declared: TypeProto | None = None) -> None:
+    def add_output(self, value: Value, problems: Problems, declared: TypeProto | None = None) -> None:
         """`declared` replaces the inferred type: see `declared_type`."""
         value = self.draft.settle(value)
         if self.outer and (value.name not in self._returnable or value.name in self.output_names):
             # The runtime refuses an outer value here, and overwrites a loop's counter in place.
-            value = self.alias(value, self.draft.names.take(value.name), report)
+            value = self.alias(value, self.draft.names.take(value.name), problems)
         if value.name in self.output_names:
             raise GraphError("duplicate_name", f"{value.name!r} is already an output: list it once.")
         self.draft.keep(value)

@@ -1,4 +1,7 @@
-"""Says what a file is when it is not an ONNX model, and what to do about it."""
+"""Recognises a file that is not an ONNX model, and says what to do with it.
+
+Runs in a worker or the user's process.
+"""
 
 import re
 from pathlib import Path

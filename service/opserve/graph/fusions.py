@@ -1,4 +1,4 @@
-"""Traces the nodes of an optimised graph back to the uploaded nodes that they replaced.
+"""Finds the uploaded nodes that each node of an optimised graph replaced, for timings. Runs in a worker.
 
 The runtime names a fused node as it likes, but keeps the names of the tensors around it. So a node's
 sources are the uploaded nodes that lie between its inputs and its outputs.

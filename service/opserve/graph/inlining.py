@@ -1,4 +1,7 @@
-"""Copies one model into another: for a spec's `model` nodes, and for the portable form of compiled ops."""
+"""Copies the nodes of one model into another that is being built. Runs in a worker or the user's process.
+
+This serves a spec's `model` nodes, and replaces a compiled op with standard ops in a portable build.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,7 +34,7 @@ def splice(
     inputs: Mapping[str, Value],
     outputs: Mapping[str, str],
     prefix: str,
-    report: Problems,
+    problems: Problems,
 ) -> dict[str, Value]:
     """Adds the nodes that `outputs` need. It maps the model's outputs to names that the host has taken."""
     defaults = {
@@ -41,33 +44,35 @@ def splice(
     body = {"constants": constants | described.get("constants", {}), "nodes": described.get("nodes", [])}
     values = {name: Value(wanted) for name, wanted in outputs.items()} | dict(inputs)
     # The model has already run, whatever shape inference makes of it.
-    reader = GraphReader(host.scope, report.pinned(), host.inline, strict=False, prefix=prefix, values=values)
+    reader = GraphReader(
+        host.scope, problems.pinned(), host.inline, strict=False, prefix=prefix, values=values
+    )
     reader.declare(body)
     roots = [i for i, node in enumerate(body["nodes"]) if not outputs.keys().isdisjoint(names_written(node))]
     reader.read_body(body, roots)
-    return {name: host.scope.alias(values[name], wanted, report) for name, wanted in outputs.items()}
+    return {name: host.scope.alias(values[name], wanted, problems) for name, wanted in outputs.items()}
 
 
 def inline_node(
-    host: GraphReader, fields: Mapping[str, Any], described: Mapping[str, Any], report: Problems
+    host: GraphReader, fields: Mapping[str, Any], described: Mapping[str, Any], problems: Problems
 ) -> dict[str, Value]:
     """Checks a `model` node against the model's inputs and outputs, and adds it."""
-    label, before = f"The model {show(fields['model'])}", len(report.problems)
+    label, before = f"The model {show(fields['model'])}", len(problems.found)
     takes, gives = (_ports(described.get(side, ())) for side in ("inputs", "outputs"))
     for side, known in (("input", takes), ("output", gives)):
         for name in fields.get(f"{side}s", {}):
             if name not in known:
                 message = f"{label} has no {side} {show(name)}: {suggest(name, known)}"
-                report.at(f"{side}s", name).error(f"unknown_{side}", message)
+                problems.at(f"{side}s", name).error(f"unknown_{side}", message)
     for name, local in fields["outputs"].items():
         if not local or not isinstance(local, str):
-            report.at("outputs", name).error("bad_field", f"{show(local)} is not a name: give a string.")
-    inputs = _bind_inputs(host, fields.get("inputs", {}), takes, label, report)
-    if len(report.problems) > before:
+            problems.at("outputs", name).error("bad_field", f"{show(local)} is not a name: give a string.")
+    inputs = _bind_inputs(host, fields.get("inputs", {}), takes, label, problems)
+    if len(problems.found) > before:
         return {}
     prefix = host.scope.draft.node_names.take(fields.get("name") or fields["model"]) + "/"
     wanted = {name: host.values[local].name for name, local in fields["outputs"].items()}
-    made = splice(host, described, inputs, wanted, prefix, report)
+    made = splice(host, described, inputs, wanted, prefix, problems)
     sizes = _bound_sizes(inputs, takes)
     for name, value in made.items():
         if "datatype" in gives[name]:
@@ -80,18 +85,18 @@ def _ports(ports: Any) -> dict[str, Mapping[str, Any]]:
 
 
 def _bind_inputs(
-    host: GraphReader, given: Mapping[str, Any], takes: Mapping[str, Any], label: str, report: Problems
+    host: GraphReader, given: Mapping[str, Any], takes: Mapping[str, Any], label: str, problems: Problems
 ) -> dict[str, Value]:
-    operands = {name: host.operand(written, report.at("inputs", name)) for name, written in given.items()}
+    operands = {name: host.operand(written, problems.at("inputs", name)) for name, written in given.items()}
     bound = {}
     for name, port in takes.items():
         declared, value = read_type(port), operands.get(name)
         if value is None:
             if "default" not in port:
                 message = f"{label} needs the input {show(name)} ({show_type(declared)}): add it."
-                (report.at("inputs") if given else report).error("missing_input", message)
+                (problems.at("inputs") if given else problems).error("missing_input", message)
             continue
-        with report.at("inputs", name).catching():
+        with problems.at("inputs", name).catching():
             bound[name] = value = host.scope.draft.settle(value, element_type(declared))
             if reconcile(declared, value.type) is None:
                 takes_that = f"{label} takes {show_type(declared)} for {show(name)}"
@@ -144,5 +149,5 @@ def expand_op(
     model = helper.make_model(graph, opset_imports=function.opset_import)
     described = describe_for(model, host.scope.draft.catalogue, f"The portable form of {operator.name}")
     wanted = {formal: output for formal, output in zip(function.output, outputs, strict=False) if output}
-    made = splice(host, described, bound, wanted, f"{name or operator.name}/", host.report)
+    made = splice(host, described, bound, wanted, f"{name or operator.name}/", host.problems)
     return [made.get(formal, Value("")) for formal in function.output[: len(outputs)]]

@@ -1,4 +1,7 @@
-"""Chooses the datatype that an operator needs for each literal among a node's inputs."""
+"""Chooses the datatype of each literal among a node's inputs, such as the 2 in `x * 2`.
+
+Runs in a worker or the user's process.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,7 +9,7 @@ from collections.abc import Sequence
 from onnx import TensorProto
 
 from opserve.graph.constants import FLOAT_TYPES, INTEGER_TYPES
-from opserve.graph.operators import Operator, Parameter
+from opserve.graph.operators import Operator, ParameterSchema
 from opserve.graph.value_types import element_type, tensor_code
 from opserve.graph.values import Value
 
@@ -40,7 +43,7 @@ def literal_datatypes(operator: Operator, inputs: Sequence[Value | None]) -> dic
     return chosen
 
 
-def _undecided(operator: Operator, parameter: Parameter, natural: int, others: set[int]) -> int:
+def _undecided(operator: Operator, parameter: ParameterSchema, natural: int, others: set[int]) -> int:
     """`others` are the datatypes of the node's typed inputs."""
     allowed = {tensor_code(text) for text in parameter.types} - {0}
     decides_result = parameter.variadic or parameter.type_name == operator.output_at(0).type_name

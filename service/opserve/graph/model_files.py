@@ -1,4 +1,4 @@
-"""A model file and the external data that it names.
+"""Reads and copies a model file and its external data. Runs in a worker or the user's process.
 
 The runtime and onnx both follow a tensor's `location` wherever it leads, so nothing here opens a
 location before it is known to lie under the model's own folder.

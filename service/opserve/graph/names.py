@@ -1,4 +1,4 @@
-"""Names for nodes, so that a problem or a timing can always say which node it means."""
+"""Gives every node a unique name, so that a problem or a timing can refer to it. Runs in a worker."""
 
 import onnx
 

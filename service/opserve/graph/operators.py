@@ -1,4 +1,7 @@
-"""One version of one operator, in the same form whether ONNX, the runtime or opserve declares it."""
+"""Describes one version of an operator in one form, whether ONNX, the runtime or opserve declares it.
+
+Runs in a worker or the user's process.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +28,7 @@ def domain_label(domain: str) -> str:
 
 
 @dataclass(frozen=True)
-class Parameter:
+class ParameterSchema:
     name: str
     doc: str
     type_name: str  # such as T, or a type string
@@ -40,7 +43,7 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Attribute:
+class AttributeSchema:
     doc: str
     kind: int  # AttributeProto.AttributeType
     required: bool
@@ -53,11 +56,11 @@ class Operator:
     domain: str
     doc: str
     since: int
-    inputs: tuple[Parameter, ...]
-    outputs: tuple[Parameter, ...]
+    inputs: tuple[ParameterSchema, ...]
+    outputs: tuple[ParameterSchema, ...]
     input_counts: range
     output_counts: range
-    attributes: dict[str, Attribute] | None  # None: there is no schema here
+    attributes: dict[str, AttributeSchema] | None  # None: there is no schema here
     schema: OpSchema | None = None  # ONNX's own, which infers shapes
     declaration: Declaration | None = None
 
@@ -66,10 +69,10 @@ class Operator:
         """The name, with the domain where a standard operator may have the same name."""
         return f"{self.domain}.{self.name}" if self.domain == "com.microsoft" else self.name
 
-    def input_at(self, position: int) -> Parameter:
+    def input_at(self, position: int) -> ParameterSchema:
         return self.inputs[min(position, len(self.inputs) - 1)]
 
-    def output_at(self, position: int) -> Parameter:
+    def output_at(self, position: int) -> ParameterSchema:
         return self.outputs[min(position, len(self.outputs) - 1)]
 
 
@@ -93,14 +96,14 @@ def from_schema(schema: Any, declaration: Declaration | None = None) -> Operator
 
 def undeclared(name: str, domain: str) -> Operator:
     """An operator whose schema only the runtime will see, such as one from someone else's library."""
-    anything = (Parameter("", "", "", frozenset(), optional=False, variadic=True, homogeneous=False),)
+    anything = (ParameterSchema("", "", "", frozenset(), optional=False, variadic=True, homogeneous=False),)
     return Operator(
         name, domain, "", 1, anything, anything, range(UNBOUNDED + 1), range(1, UNBOUNDED + 1), None
     )
 
 
-def _parameter(formal: Any, from_onnx: bool) -> Parameter:
-    return Parameter(
+def _parameter(formal: Any, from_onnx: bool) -> ParameterSchema:
+    return ParameterSchema(
         name=formal.name,
         doc=formal.description,
         type_name=formal.type_str if from_onnx else formal.typeStr,
@@ -111,9 +114,9 @@ def _parameter(formal: Any, from_onnx: bool) -> Parameter:
     )
 
 
-def _attribute(found: Any) -> Attribute:
+def _attribute(found: Any) -> AttributeSchema:
     default = AttributeProto.FromString(found._default_value)  # the runtime's schemas give it no other way
-    return Attribute(found.description, int(found.type), found.required, default)
+    return AttributeSchema(found.description, int(found.type), found.required, default)
 
 
 def describe(operator: Operator) -> dict[str, Any]:
@@ -132,12 +135,12 @@ def describe(operator: Operator) -> dict[str, Any]:
     }
 
 
-def _describe_parameter(parameter: Parameter) -> dict[str, Any]:
+def _describe_parameter(parameter: ParameterSchema) -> dict[str, Any]:
     flags = {"optional": parameter.optional, "variadic": parameter.variadic}
     return {"name": parameter.name, "type": name_type(parameter.type_name), **flags, "doc": parameter.doc}
 
 
-def _describe_attribute(name: str, attribute: Attribute) -> dict[str, Any]:
+def _describe_attribute(name: str, attribute: AttributeSchema) -> dict[str, Any]:
     described = {"name": name, "type": KIND_NAMES[attribute.kind], "required": attribute.required}
     default = attribute.default
     match default.type:

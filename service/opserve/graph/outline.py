@@ -1,4 +1,4 @@
-"""A copy of a model without its weights, for tools that need only its structure."""
+"""Copies a model without its weights, for checks that need only its structure. Runs in a worker."""
 
 import math
 

@@ -1,4 +1,7 @@
-"""Collects the problems of a spec or a builder call, each with its place."""
+"""Collects the problems of a spec or a builder call, each with the place where it was found.
+
+Runs in a worker or the user's process.
+"""
 
 import difflib
 import reprlib
@@ -24,9 +27,12 @@ class GraphError(Exception):
 
 @dataclass(slots=True)
 class Problems:
-    """A shared list of problems, seen from one place in a spec. The builder has no places: no `keys`."""
+    """Collects problems, and gives each the place in the spec that `keys` leads to.
 
-    problems: list[Problem] = field(default_factory=list)
+    `at`, `about` and `pinned` return views that add to the same list. The builder has no spec, so no `keys`.
+    """
+
+    found: list[Problem] = field(default_factory=list)
     keys: tuple[str | int, ...] | None = None
     node: str | None = None
     op: str | None = None
@@ -38,31 +44,31 @@ class Problems:
         return "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in self.keys)
 
     def at(self, *keys: str | int) -> "Problems":
-        return self if self.keys is None else Problems(self.problems, self.keys + keys, self.node, self.op)
+        return self if self.keys is None else Problems(self.found, self.keys + keys, self.node, self.op)
 
     def about(self, node: str | None, op: str | None) -> "Problems":
-        return Problems(self.problems, self.keys, node, op)
+        return Problems(self.found, self.keys, node, op)
 
     def pinned(self) -> "Problems":
         """A view that stays at this place, for parts that the spec does not spell out."""
-        return _Pinned(self.problems, self.keys, self.node, self.op)
+        return _Pinned(self.found, self.keys, self.node, self.op)
 
     def error(self, code: str, message: str) -> None:
-        self.problems.append(Problem("error", code, message, self.node, self.op, self.path))
-        if len(self.problems) == MAX_PROBLEMS:
+        self.found.append(Problem("error", code, message, self.node, self.op, self.path))
+        if len(self.found) == MAX_PROBLEMS:
             note = f"Checking stopped after {MAX_PROBLEMS} problems: fix these and try again."
-            raise invalid_model([*self.problems, Problem("warning", "too_many_problems", note)])
+            raise invalid_model([*self.found, Problem("warning", "too_many_problems", note)])
 
     @contextmanager
     def catching(self) -> Iterator[None]:
         try:
             yield
-        except GraphError as fault:
-            self.error(fault.code, str(fault))
+        except GraphError as error:
+            self.error(error.code, str(error))
 
     def raise_problems(self) -> None:
-        if self.problems:
-            raise invalid_model(self.problems)
+        if self.found:
+            raise invalid_model(self.found)
 
 
 class _Pinned(Problems):

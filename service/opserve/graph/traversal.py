@@ -1,4 +1,7 @@
-"""Walks over a model that miss nothing: subgraphs, functions and attributes included."""
+"""Iterates over all of a model's nodes or tensors, including those in subgraphs, functions and attributes.
+
+Runs in a worker or the user's process.
+"""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,4 +1,7 @@
-"""Datatypes, shapes and the types of values, between ONNX's protos and the words of a spec."""
+"""Converts datatypes and shapes between ONNX's protos and the way a spec writes them.
+
+Runs in a worker or the user's process.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,7 @@
-"""The values that flow through a graph under construction, and the names that keep them apart."""
+"""Defines `Value`, a tensor in a graph that is being built, and `Names`, which keeps names unique.
+
+Runs in a worker or the user's process.
+"""
 
 import math
 from dataclasses import dataclass, field

@@ -1,4 +1,7 @@
-"""Ops that reduce, scan, sort or normalise along some axes, none of which may hold the batch."""
+"""Batching rules for ops that reduce, scan, sort or normalise along some axes. They run in a worker.
+
+Such an op keeps rows apart if none of those axes holds the batch.
+"""
 
 from collections.abc import Collection
 

@@ -1,4 +1,7 @@
-"""The ops of scikit-learn pipelines: tables of features, trees, linear models and text counts."""
+"""Batching rules for the ops of scikit-learn pipelines. They run in a worker.
+
+These ops work on tables of features: trees, linear models and counts of words, among others.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,7 @@
-"""If, Loop and Scan: all rows must take the same path, and the bodies must keep them apart."""
+"""Batching rules for If, Loop and Scan. They run in a worker.
+
+All rows must take the same path, and the bodies must keep them apart.
+"""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Ops from `opserve_ops`, which declare their shapes and whether rows are independent."""
+"""Makes a batching rule for each custom op from its declared shapes and `rowwise`. Runs in a worker."""
 
 import json
 from collections.abc import Sequence

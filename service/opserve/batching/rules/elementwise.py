@@ -1,4 +1,4 @@
-"""Ops whose every output element comes from the input elements at the same place."""
+"""Batching rules for ops that work element by element, such as Add and Relu. They run in a worker."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce

@@ -1,4 +1,7 @@
-"""Ops that read or write elements at indices, which must stay within their own row."""
+"""Batching rules for ops that read or write at indices, such as Gather. They run in a worker.
+
+Such an op keeps rows apart if each row's indices stay within that row.
+"""
 
 from typing import Any
 

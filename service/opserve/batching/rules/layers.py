@@ -1,4 +1,7 @@
-"""Convolutions, pools, recurrent layers and attention: ops that have a batch axis of their own."""
+"""Batching rules for convolutions, pools, recurrent layers and attention. They run in a worker.
+
+These ops define which of their axes is the batch.
+"""
 
 from collections.abc import Sequence
 from functools import partial

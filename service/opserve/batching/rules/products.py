@@ -1,4 +1,7 @@
-"""Matrix products, which may not contract the batch axis or pair rows with each other."""
+"""Batching rules for matrix products. They run in a worker.
+
+A product must not sum over the batch axis, or pair one row with another.
+"""
 
 from collections import Counter
 from functools import partial

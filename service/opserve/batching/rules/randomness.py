@@ -1,4 +1,7 @@
-"""Ops that draw random numbers. Merged requests would share draws, or get other ones from a seed."""
+"""Batching rules for ops that draw random numbers. They run in a worker.
+
+Merged requests would share their draws, or get other numbers from a seed than they get alone.
+"""
 
 from opserve.batching.sizes import Mixing
 from opserve.batching.step import MICROSOFT, Step, rule_for

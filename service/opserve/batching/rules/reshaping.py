@@ -1,4 +1,4 @@
-"""Ops that keep every element and change the shape."""
+"""Batching rules for ops that keep every element and change the shape. They run in a worker."""
 
 from typing import Any
 

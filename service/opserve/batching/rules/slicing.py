@@ -1,4 +1,4 @@
-"""Ops that cut, join or extend tensors along an axis."""
+"""Batching rules for ops that cut, join or extend tensors along an axis. They run in a worker."""
 
 import math
 from collections.abc import Sequence

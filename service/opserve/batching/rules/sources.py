@@ -1,4 +1,4 @@
-"""Ops that make a tensor from attributes, shapes or sizes."""
+"""Batching rules for ops that make a tensor from attributes, shapes or sizes. They run in a worker."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""All rules, by op."""
+"""Collects the batching rules of every family into one table, by domain and op. Runs in a worker."""
 
 import onnx
 

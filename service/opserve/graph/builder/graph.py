@@ -1,4 +1,7 @@
-"""Builds a graph in Python. Each call is checked as it is made, so the faulty line is the one that raises."""
+"""Defines `Graph`, which builds a model from Python calls. Runs in the user's process.
+
+Each call is checked as it is made, so the line that has the mistake is the one that raises.
+"""
 
 import functools
 import json
@@ -29,11 +32,11 @@ from opserve_ops.declarations import OPSERVE_DOMAIN, OpError
 
 @contextmanager
 def _checked(node: str | None = None, op: str | None = None) -> Iterator[Problems]:
-    """Turns the faults of one call into one InvalidModel."""
-    report = Problems(node=node, op=op)
-    with report.catching():
-        yield report
-    report.raise_problems()
+    """Turns the problems of one call into one InvalidModel."""
+    problems = Problems(node=node, op=op)
+    with problems.catching():
+        yield problems
+    problems.raise_problems()
 
 
 class Graph:
@@ -43,8 +46,8 @@ class Graph:
     """
 
     def __init__(self, opset: int | Mapping[str, int] | None = None) -> None:
-        with _checked() as report:
-            catalogue = read_catalogue({} if opset is None else {"opset": opset}, report)
+        with _checked() as problems:
+            catalogue = read_catalogue({} if opset is None else {"opset": opset}, problems)
         self._start(Draft(catalogue).root)
 
     def _start(self, scope: Scope, outer: "Graph | None" = None) -> Self:
@@ -58,17 +61,17 @@ class Graph:
         if isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.endswith(".json")):
             raise TypeError("from_spec takes a dict or JSON, not a path: give the file's contents.")
         text = spec if isinstance(spec, str | bytes) else json.dumps(spec)
-        report = Problems(keys=())
-        document = parse_spec(text.encode() if isinstance(text, str) else text, report)
-        return cls._continuing(read_spec(document, None, report))
+        problems = Problems(keys=())
+        document = parse_spec(text.encode() if isinstance(text, str) else text, problems)
+        return cls._continuing(read_spec(document, None, problems))
 
     @classmethod
     def from_onnx(cls, model: ModelProto) -> Self:
         """Continues a model, such as one from `onnx.load`. `g["name"]` gives its values."""
         if not isinstance(model, ModelProto):
             raise TypeError(f"from_onnx takes a ModelProto, not {type(model).__name__}: use onnx.load.")
-        with _checked() as report:
-            reader = read_spec({**describe_model(model), "strict": False}, None, report)
+        with _checked() as problems:
+            reader = read_spec({**describe_model(model), "strict": False}, None, problems)
         return cls._continuing(reader)
 
     @classmethod
@@ -131,7 +134,7 @@ class Graph:
         self, name: str, ref: Any, datatype: Any = None, shape: Sequence[Dimension] | None = None
     ) -> Ref:
         """Makes `ref` the output `name`. Give `datatype` and `shape` where they cannot be inferred."""
-        with _checked() as report:
+        with _checked() as problems:
             if isinstance(name, Ref):
                 raise GraphError("bad_field", "The name comes first: call output(name, ref).")
             if self._innermost([ref]) is not self:
@@ -145,9 +148,9 @@ class Graph:
                 declared = declared_type(value, declared)
             if value.name != name:
                 with self._port_name(name) as name:
-                    value = self._scope.alias(value, name, report)
-                    report.raise_problems()
-            self._scope.add_output(value, report, declared)
+                    value = self._scope.alias(value, name, problems)
+                    problems.raise_problems()
+            self._scope.add_output(value, problems, declared)
             value.type = declared or value.type
         return self._refer(value, name)
 
@@ -175,7 +178,7 @@ class Graph:
         names; by default it is those that the op must have. With a `domain` of your own, an op that only
         the server knows is taken on trust.
         """
-        with _checked(name, op) as report:
+        with _checked(name, op) as problems:
             if op == "Where" and inputs and isinstance(inputs[0], bool):
                 raise GraphError(
                     "bad_constant", f"The condition is Python's {inputs[0]}: write x.Equal(y), not x == y."
@@ -183,12 +186,12 @@ class Graph:
             graph = self._innermost([*inputs, *attributes.values()])
             known = domain in (*RUNTIME_DOMAINS, OPSERVE_DOMAIN)
             operator = self._draft.catalogue.find(op, domain, strict=known)
-            read = read_attributes(operator, attributes, report, _subgraph_proto, strict=True)
+            read = read_attributes(operator, attributes, problems, _subgraph_proto, strict=True)
             values = [None if given is None else self._operand(given) for given in inputs]
             base = next((given._base for given in inputs if isinstance(given, Ref)), op)
             stem = op if base == op else f"{base}_{op}"
             bases = _output_bases(_usual_outputs(operator, read or {}) if outputs is None else outputs, stem)
-            made = graph._add_node(operator, values, bases, read, name or stem, report)
+            made = graph._add_node(operator, values, bases, read, name or stem, problems)
         refs = [
             graph._refer(value, base if chosen == stem else chosen) if chosen else None
             for value, chosen in zip(made, bases, strict=True)
@@ -202,11 +205,11 @@ class Graph:
         bases: Sequence[str | None],
         attributes: Mapping[str, AttributeProto] | None,
         name: str,
-        report: Problems,
+        problems: Problems,
     ) -> list[Value]:
         outputs = [self._draft.names.take(base) if base else "" for base in bases]
         name = self._draft.node_names.take(name)
-        made = self._scope.add_node(operator, inputs, outputs, attributes, report, name=name)
+        made = self._scope.add_node(operator, inputs, outputs, attributes, problems, name=name)
         if made is None:  # the corrected call will want the same names
             self._draft.node_names.give_back(name)
             for output in outputs:

@@ -1,18 +1,25 @@
-"""A reference to a value in a `Graph`, and the operators and methods that add nodes after it."""
+"""Defines `Ref`, a value in a `Graph` whose operators and methods add nodes. Runs in the user's process."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from opserve.codecs.signature import Dimension
 from opserve.graph.constants import FLOAT_TYPES, INTEGER_TYPES
 from opserve.graph.value_types import DATATYPE_NAMES, element_type, shape_of
 from opserve.graph.values import Value
 
-if TYPE_CHECKING:
-    from opserve.graph.builder.graph import Graph
 
-_Binary = Callable[["Graph", Any, Any], "Ref"]
+class _Builder(Protocol):
+    """What a reference needs from the `Graph` that made it."""
+
+    def apply(self, op: str, /, *inputs: Any, **options: Any) -> Any: ...
+    def output(self, name: str, ref: Any) -> "Ref": ...
+    def _op_name(self, name: str) -> str: ...
+    def _op_names(self) -> set[str]: ...
+
+
+_Binary = Callable[[_Builder, Any, Any], "Ref"]
 
 
 def _op(name: str) -> _Binary:
@@ -28,13 +35,13 @@ def _logical(name: str) -> _Binary:
 
 
 # ONNX rounds an integer quotient, and the quotient of a float's remainder, towards zero. Python rounds down.
-def _floor_divide(graph: "Graph", left: Any, right: Any) -> "Ref":
+def _floor_divide(graph: _Builder, left: Any, right: Any) -> "Ref":
     if _is_of(FLOAT_TYPES, left, right):
-        return graph.Floor(graph.Div(left, right))  # type: ignore[no-any-return]
-    return _op("Div")(graph, graph.Sub(left, graph.Mod(left, right)), right)
+        return _op("Div")(graph, left, right).apply("Floor")  # type: ignore[no-any-return]
+    return _op("Div")(graph, graph.apply("Sub", left, graph.apply("Mod", left, right)), right)
 
 
-def _remainder(graph: "Graph", left: Any, right: Any) -> "Ref":
+def _remainder(graph: _Builder, left: Any, right: Any) -> "Ref":
     if _is_of(FLOAT_TYPES, left, right):
         return _op("Sub")(graph, left, _floor_divide(graph, left, right) * right)
     return _op("Mod")(graph, left, right)
@@ -42,7 +49,9 @@ def _remainder(graph: "Graph", left: Any, right: Any) -> "Ref":
 
 def _methods(binary: _Binary) -> tuple[Callable[["Ref", Any], "Ref"], Callable[["Ref", Any], "Ref"]]:
     """The method for `ref + other`, and the one for `other + ref`."""
-    return lambda ref, other: binary(ref.graph, ref, other), lambda ref, other: binary(ref.graph, other, ref)
+    return lambda ref, other: binary(ref._graph, ref, other), lambda ref, other: binary(
+        ref._graph, other, ref
+    )
 
 
 class Ref:
@@ -53,12 +62,13 @@ class Ref:
 
     __array_ufunc__ = None  # so that `array + ref` comes to us
 
-    def __init__(self, graph: "Graph", value: Value, base: str) -> None:
+    def __init__(self, graph: _Builder, value: Value, base: str) -> None:
         self._graph, self._value = graph, value
         self._base = base  # of the names of what is computed from it
 
     @property
-    def graph(self) -> "Graph":
+    def graph(self) -> Any:
+        """The `Graph` that this value belongs to."""
         return self._graph
 
     @property

@@ -1,4 +1,4 @@
-"""Builds a model from a JSON spec, and writes any model as one."""
+"""Builds a model from a JSON spec, and writes any model as a spec. Runs in a worker or the user's process."""
 
 import functools
 import json
@@ -31,60 +31,64 @@ class Resolver(Protocol):
 
 def build_spec(text: bytes, resolver: Resolver | None, *, portable: bool = False) -> ModelProto:
     """Raises InvalidModel with every problem, or TooLarge. `portable` expands compiled ops."""
-    report = Problems(keys=())
-    model = to_model(read_spec(parse_spec(text, report), resolver, report).scope.draft)
+    problems = Problems(keys=())
+    model = to_model(read_spec(parse_spec(text, problems), resolver, problems).scope.draft)
     if not portable:
         return model
     described = {**describe_model(model), "strict": False}
-    return to_model(read_spec(described, None, report.pinned(), expand_op).scope.draft)
+    return to_model(read_spec(described, None, problems.pinned(), expand_op).scope.draft)
 
 
 def to_model(draft: Draft) -> ModelProto:
     try:
         return draft.to_model()
-    except GraphError as fault:
-        raise invalid_model([Problem("error", fault.code, str(fault), path="/nodes")]) from None
+    except GraphError as error:
+        raise invalid_model([Problem("error", error.code, str(error), path="/nodes")]) from None
 
 
 def read_spec(
-    document: Any, resolver: Resolver | None, report: Problems, expand: Callable[..., Any] | None = None
+    document: Any, resolver: Resolver | None, problems: Problems, expand: Callable[..., Any] | None = None
 ) -> GraphReader:
     """The reader of the whole graph, after it has read a parsed spec without finding a problem."""
-    check_size(document, report)
-    fields = checked_fields(document, "spec", report)
+    check_size(document, problems)
+    fields = checked_fields(document, "spec", problems)
     if fields.get("format", FORMAT) != FORMAT:
         message = f"This release reads format {FORMAT}, not {fields['format']}: upgrade opserve."
         raise invalid_model([Problem("error", "unsupported_format", message, path="/format")])
-    draft = Draft(read_catalogue(fields, report))
-    draft.doc, draft.metadata = fields.get("doc", ""), _read_metadata(fields.get("metadata", {}), report)
+    draft = Draft(read_catalogue(fields, problems))
+    draft.doc, draft.metadata = fields.get("doc", ""), _read_metadata(fields.get("metadata", {}), problems)
     inline = functools.partial(_inline, functools.cache(functools.partial(_fetch, resolver, draft)))
-    reader = GraphReader(draft.root, report, inline, expand, strict=fields.get("strict", True))
+    reader = GraphReader(draft.root, problems, inline, expand, strict=fields.get("strict", True))
     reader.read(fields)
-    report.raise_problems()
+    problems.raise_problems()
     return reader
 
 
-def read_catalogue(fields: Mapping[str, Any], report: Problems) -> Catalogue:
+def read_catalogue(fields: Mapping[str, Any], problems: Problems) -> Catalogue:
     given, opsets = fields.get("opset", {}), {}
     for domain, version in given.items() if isinstance(given, Mapping) else [("", given)]:
-        with (report.at("opset", domain) if isinstance(given, Mapping) else report.at("opset")).catching():
+        with (
+            problems.at("opset", domain) if isinstance(given, Mapping) else problems.at("opset")
+        ).catching():
             opsets[canonical_domain(domain)] = check_opset(canonical_domain(domain), version)
     catalogue = Catalogue(opsets)
     for name, kernel in fields.get("kernels", {}).items():
         try:
             catalogue.add_kernel(name, kernel)
         except KernelError as error:
-            report.at("kernels", name, *error.field.split("/")[1:]).error("bad_kernel", f"In {error}.")
+            problems.at("kernels", name, *error.field.split("/")[1:]).error("bad_kernel", f"In {error}.")
             catalogue.refuse_kernel(name)
     return catalogue
 
 
-def _read_metadata(metadata: Mapping[str, Any], report: Problems) -> dict[str, str]:
+def _read_metadata(metadata: Mapping[str, Any], problems: Problems) -> dict[str, str]:
     for key, value in metadata.items():
         if key == METADATA_KEY:
-            report.at("metadata", key).error("bad_field", f"{key!r} is reserved: use the field 'kernels'.")
+            problems.at("metadata", key).error("bad_field", f"{key!r} is reserved: use the field 'kernels'.")
         elif not isinstance(value, str):
-            report.at("metadata", key).error("bad_field", f"{show(value)} is not a string: put it in quotes.")
+            problems.at("metadata", key).error(
+                "bad_field", f"{show(value)} is not a string: put it in quotes."
+            )
     return dict(metadata)
 
 
@@ -100,11 +104,11 @@ def _fetch(resolver: Resolver | None, draft: Draft, name: str, version: int | No
 
 
 def _inline(
-    fetch: Callable[[str, int | None], Any], host: GraphReader, fields: Mapping[str, Any], report: Problems
+    fetch: Callable[[str, int | None], Any], host: GraphReader, fields: Mapping[str, Any], problems: Problems
 ) -> Mapping[str, Value]:
-    with report.at("model").catching():
+    with problems.at("model").catching():
         described = fetch(fields["model"], fields.get("version"))
-        return inline_node(host, fields, described, report)
+        return inline_node(host, fields, described, problems)
     return {}
 
 

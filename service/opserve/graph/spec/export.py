@@ -1,4 +1,7 @@
-"""Describes any ONNX model as a spec. Tensors stay protos until the spec is written as JSON."""
+"""Describes any ONNX model as a spec. Runs in a worker or the user's process.
+
+Tensors stay protos until the spec is written as JSON.
+"""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,7 @@
-"""The syntax of a spec: its JSON Schema, its limits, and the checks of fields that read that schema."""
+"""Parses a spec's JSON, and checks its size and the types of its fields against the spec's schema.
+
+Runs in a worker or the user's process.
+"""
 
 import json
 import re
@@ -24,7 +27,7 @@ _JSON_TYPES: dict[str, tuple[str, Any]] = {
 }
 
 
-def parse_spec(text: bytes, report: Problems) -> Any:
+def parse_spec(text: bytes, problems: Problems) -> Any:
     """Reports repeated keys, and raises for what is not JSON or is over a limit."""
     if len(text) > MAX_SPEC_BYTES:
         raise TooLarge(
@@ -42,7 +45,7 @@ def parse_spec(text: bytes, report: Problems) -> Any:
 
     document = _decode(text, make_object)
     if repeated:
-        _report_repeated(document, repeated, report)
+        _report_repeated(document, repeated, problems)
     return document
 
 
@@ -73,8 +76,8 @@ def _not_json(reason: str) -> InvalidModel:
     )
 
 
-def _report_repeated(document: Any, repeated: Mapping[int, list[str]], report: Problems) -> None:
-    pending = [(document, report)]
+def _report_repeated(document: Any, repeated: Mapping[int, list[str]], problems: Problems) -> None:
+    pending = [(document, problems)]
     while pending:
         value, place = pending.pop()
         for key in repeated.get(id(value), ()):
@@ -82,8 +85,8 @@ def _report_repeated(document: Any, repeated: Mapping[int, list[str]], report: P
         pending += [(inner, place.at(key)) for key, inner in members(value) if isinstance(inner, dict | list)]
 
 
-def check_size(document: Any, report: Problems) -> None:
-    total, pending = 0, [(document, 0, report)]
+def check_size(document: Any, problems: Problems) -> None:
+    total, pending = 0, [(document, 0, problems)]
     while pending:
         graph, depth, place = pending.pop()
         nodes = graph.get("nodes") if isinstance(graph, Mapping) else None
@@ -95,14 +98,14 @@ def check_size(document: Any, report: Problems) -> None:
             ]
 
 
-def check_limits(nodes: int, depth: int, report: Problems) -> None:
+def check_limits(nodes: int, depth: int, problems: Problems) -> None:
     if nodes > MAX_NODES:
         message = f"A spec may have at most {MAX_NODES:,} nodes: upload a larger model as .onnx."
     elif depth > MAX_DEPTH:
         message = f"Subgraphs may be at most {MAX_DEPTH} deep: flatten some of them."
     else:
         return
-    raise TooLarge(message, problems=[Problem("error", TooLarge.code, message, path=report.path)])
+    raise TooLarge(message, problems=[Problem("error", TooLarge.code, message, path=problems.path)])
 
 
 def members(container: Any) -> Iterable[tuple[Any, Any]]:
@@ -128,35 +131,35 @@ def subgraphs_of(node: Any) -> Iterator[tuple[tuple[str | int, ...], Mapping[str
             yield from (((*keys, index), item) for index, item in enumerate(value) if is_subgraph(item))
 
 
-def checked_fields(value: Any, definition: str, report: Problems) -> dict[str, Any]:
+def checked_fields(value: Any, definition: str, problems: Problems) -> dict[str, Any]:
     """The fields of an object that the schema's `definition` allows. The others are reported."""
     schema = DEFINITIONS[definition]
     noun, known = schema["title"], schema["properties"]
     if not isinstance(value, Mapping):
-        report.error("bad_field", f"{noun} is an object, not {show(value)}: give it {', '.join(known)}.")
+        problems.error("bad_field", f"{noun} is an object, not {show(value)}: give it {', '.join(known)}.")
         return {}
     fields = {}
     for key, given in value.items():
         if key not in known:
-            report.at(key).error("unknown_field", f"{noun} has no field {show(key)}: {suggest(key, known)}")
-        elif given is not None and _has_type(key, given, known[key].get("type"), report):
+            problems.at(key).error("unknown_field", f"{noun} has no field {show(key)}: {suggest(key, known)}")
+        elif given is not None and _has_type(key, given, known[key].get("type"), problems):
             fields[key] = given
     for key in schema.get("required", ()):
         if value.get(key) is None:
-            report.error("missing_field", f"{noun} needs the field {key!r}: add it.")
+            problems.error("missing_field", f"{noun} needs the field {key!r}: add it.")
     return fields
 
 
-def _has_type(key: str, given: Any, allowed: str | list[str] | None, report: Problems) -> bool:
+def _has_type(key: str, given: Any, allowed: str | list[str] | None, problems: Problems) -> bool:
     if allowed is None:
         return True
     options = [_JSON_TYPES[name] for name in ([allowed] if isinstance(allowed, str) else allowed)]
     if any(isinstance(given, kind) and isinstance(given, bool) == (kind is bool) for _, kind in options):
         return True
     wanted = " or ".join(words for words, _ in options)
-    report.at(key).error("bad_field", f"The field {key!r} is {show(given)}: make it {wanted}.")
+    problems.at(key).error("bad_field", f"The field {key!r} is {show(given)}: make it {wanted}.")
     return False
 
 
-def checked_constant(value: Any, report: Problems) -> Any:
-    return checked_fields(value, "tensor", report) if isinstance(value, Mapping) else value
+def checked_constant(value: Any, problems: Problems) -> Any:
+    return checked_fields(value, "tensor", problems) if isinstance(value, Mapping) else value

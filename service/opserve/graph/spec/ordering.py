@@ -1,4 +1,7 @@
-"""Puts a spec's nodes in an order in which they can run. It tolerates nodes that are malformed."""
+"""Sorts a spec's nodes so that each follows those it depends on. Runs in a worker or the user's process.
+
+It tolerates malformed nodes and carries on after a cycle, so that one reply can list every problem.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,7 @@
-"""Reads a parsed spec into the graph core, reporting every problem with its place."""
+"""Adds the inputs, nodes and outputs of a parsed spec to a model, and reports every problem with its place.
+
+Runs in a worker or the user's process.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,10 +12,10 @@ from onnx import AttributeProto, GraphProto, TypeProto
 from opserve.graph.attributes import read_attributes
 from opserve.graph.constants import read_constant
 from opserve.graph.core import Scope, declared_type
-from opserve.graph.inference import subgraph_input_types
 from opserve.graph.problems import GraphError, Problems, show, suggest
 from opserve.graph.spec.format import checked_constant, checked_fields, members
 from opserve.graph.spec.ordering import run_order
+from opserve.graph.type_inference import subgraph_input_types
 from opserve.graph.value_types import read_type
 from opserve.graph.values import Value
 
@@ -25,7 +28,7 @@ class GraphReader:
     """Reads one graph or subgraph. A value whose definition has a problem stands in with no known type."""
 
     scope: Scope
-    report: Problems
+    problems: Problems
     # Adds a `model` node, given its fields and its place, and returns the values that it defines.
     inline: Callable[["GraphReader", Mapping[str, Any], Problems], Mapping[str, Value]]
     # Adds other nodes in place of an op's, or returns None to leave it: see `inlining.expand_op`.
@@ -41,14 +44,16 @@ class GraphReader:
         self.declare(graph)
         for position, port in enumerate(graph.get("inputs", ())):
             passed = input_types[position] if position < len(input_types) else TypeProto()
-            with (place := self.report.at("inputs", position)).catching():
+            with (place := self.problems.at("inputs", position)).catching():
                 self._read_input(port, passed, place)
         self.read_body(graph)
         for position, port in enumerate(graph.get("outputs", ())):
-            with (place := self.report.at("outputs", position)).catching():
+            with (place := self.problems.at("outputs", position)).catching():
                 self._read_output(port, place)
         if graph.get("outputs") == []:
-            self.report.at("outputs").error("missing_output", "The graph has no outputs: name at least one.")
+            self.problems.at("outputs").error(
+                "missing_output", "The graph has no outputs: name at least one."
+            )
 
     def declare(self, graph: Mapping[str, Any]) -> None:
         """Gives every name of the graph a stand-in, so that nodes may come in any order."""
@@ -62,7 +67,7 @@ class GraphReader:
             first_places.setdefault(name, place)
 
     def _definitions(self, graph: Mapping[str, Any]) -> list[tuple[str, Problems]]:
-        at = self.report.at
+        at = self.problems.at
         found = [
             (port.get("name") if isinstance(port, Mapping) else port, at("inputs", position))
             for position, port in enumerate(graph.get("inputs", ()))
@@ -95,19 +100,19 @@ class GraphReader:
     def read_body(self, graph: Mapping[str, Any], roots: Sequence[int] | None = None) -> None:
         """Reads the constants, and the nodes at `roots` with all that they need: by default, every node."""
         for name, written in graph.get("constants", {}).items():
-            with (place := self.report.at("constants", name)).catching():
+            with (place := self.problems.at("constants", name)).catching():
                 if not name:
                     raise GraphError("bad_field", "A constant's name is empty: give it one.")
                 constant = read_constant(checked_constant(written, place))
                 self.values[name] = self.scope.draft.add_constant(self.values[name].name, constant)
         nodes = graph.get("nodes", ())
         for position in run_order(nodes, range(len(nodes)) if roots is None else roots, self._report_cycle):
-            self._read_node(nodes[position], self.report.at("nodes", position))
+            self._read_node(nodes[position], self.problems.at("nodes", position))
 
     def _report_cycle(self, position: int, names: list[str]) -> None:
         chain = " needs ".join(map(show, [*names, names[0]] if len(names) <= 10 else names))
         message = f"The nodes form a cycle ({chain}): break it, or use Loop."
-        self.report.at("nodes", position).error("cycle", message)
+        self.problems.at("nodes", position).error("cycle", message)
 
     def _read_node(self, node: Any, place: Problems) -> None:
         is_model = isinstance(node, Mapping) and "model" in node and "op" not in node
@@ -169,7 +174,7 @@ class GraphReader:
 
     def _read_subgraph(self, written: Any, place: Problems, input_types: Sequence[TypeProto]) -> GraphProto:
         scope = Scope(self.scope.draft, self.scope)
-        reader = replace(self, scope=scope, report=place, outer=self, values={}, _node_names=set())
+        reader = replace(self, scope=scope, problems=place, outer=self, values={}, _node_names=set())
         reader.read(checked_fields(written, "subgraph", place), input_types)
         return scope.to_graph()
 
@@ -188,7 +193,7 @@ class GraphReader:
         while name not in reader.values:
             visible.append(reader.values)
             if reader.outer is None:
-                affordable = sum(map(len, visible)) * len(self.report.problems) < MAX_COMPARISONS
+                affordable = sum(map(len, visible)) * len(self.problems.found) < MAX_COMPARISONS
                 known = [other for values in visible for other in values] if affordable else []
                 hint = suggest(name, known, "define it as an input, a constant or a node's output.")
                 raise GraphError("unknown_reference", f"Nothing is called {show(name)}: {hint}")
@@ -213,9 +218,9 @@ def _port_type(fields: Mapping[str, Any], port: Mapping[str, Any], place: Proble
     """None after reporting each field that is wrong."""
     if "datatype" not in fields and port.get("datatype") is not None:
         return None  # it is not a string, which has been reported
-    before = len(place.problems)
+    before = len(place.found)
     for key in ("datatype", "shape", "kind", "key_datatype"):
         if key in fields:
             with place.at(key).catching():
                 read_type({"datatype": "FP32", "key_datatype": "INT64", key: fields[key]})
-    return read_type(fields) if len(place.problems) == before else None
+    return read_type(fields) if len(place.found) == before else None

@@ -1,4 +1,7 @@
-"""The JSON Schema of a spec. Editors read it, and so do the checks of a spec's fields."""
+"""Defines the JSON Schema of a spec, which both editors and the checks in `format` read.
+
+Runs in a worker or the user's process.
+"""
 
 from typing import Any
 

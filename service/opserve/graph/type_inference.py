@@ -1,4 +1,7 @@
-"""Checks a node's inputs against its operator, and works out the types of its literals and outputs."""
+"""Checks a node's inputs against its operator, and infers the types and shapes of its outputs.
+
+Runs in a worker or the user's process.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +27,7 @@ from opserve_ops.declarations import Declaration, OpError, TensorInfo
 
 
 def check_counts(
-    operator: Operator, inputs: Sequence[Value | None], outputs: Sequence[str], report: Problems
+    operator: Operator, inputs: Sequence[Value | None], outputs: Sequence[str], problems: Problems
 ) -> None:
     for side, given, counts, parameters in (
         ("input", inputs, operator.input_counts, operator.inputs),
@@ -34,12 +37,12 @@ def check_counts(
             names = ", ".join(parameter.name + "..." * parameter.variadic for parameter in parameters)
             wanted = _show_counts(counts, side) + (f" ({names})" if names else "")
             message = f"{operator.label} has {wanted}, but is given {len(given)}: correct the list."
-            report.at(f"{side}s").error(f"wrong_{side}_count", message)
+            problems.at(f"{side}s").error(f"wrong_{side}_count", message)
     for position, value in enumerate(inputs if len(inputs) in operator.input_counts else ()):
         parameter = operator.input_at(position)
         if value is None and not parameter.optional and (parameter.homogeneous or not parameter.variadic):
             message = f"The input {parameter.name} of {operator.label} is not optional: give it."
-            report.at("inputs", position).error("missing_input", message)
+            problems.at("inputs", position).error("missing_input", message)
 
 
 def _show_counts(counts: range, noun: str) -> str:
@@ -50,12 +53,12 @@ def _show_counts(counts: range, noun: str) -> str:
     return f"{counts[0]} to {counts[-1]} {noun}s"
 
 
-def check_types(operator: Operator, inputs: Sequence[Value | None], report: Problems) -> None:
+def check_types(operator: Operator, inputs: Sequence[Value | None], problems: Problems) -> None:
     first_of: dict[str, Value] = {}
     for position, value in enumerate(inputs):
         if value is None or (text := type_string(value.type)) is None:
             continue
-        parameter, place = operator.input_at(position), report.at("inputs", position)
+        parameter, place = operator.input_at(position), problems.at("inputs", position)
         if parameter.types and text not in parameter.types:
             allowed = ", ".join(sorted(map(name_type, parameter.types)))
             takes = f"The input {parameter.name} of {operator.label} takes {allowed}"
