@@ -1,4 +1,7 @@
-"""Prints docs/op-list.md from the ops' declarations. Arguments are more sources, as for --ops."""
+"""Prints docs/op-list.md from the ops' declarations. It is a script, which `make docs` runs.
+
+Its arguments are more sources of ops, as for --ops.
+"""
 
 import os
 import sys
@@ -10,9 +13,21 @@ from opserve_ops.declarations import Attribute, Declaration, Parameter
 
 HEADING = """# Custom op list
 
-The ops that opserve adds to ONNX's. [Custom ops](ops.md) shows how to use them and write more, and
-`opserve ops` lists every op. `python ops/op_list.py > docs/op-list.md` writes this page."""
-BACK_ENDS = {"cpp": "compiled", "python": "Python", "opencl": "OpenCL"}
+This page describes the inputs, outputs and attributes of each op that opserve adds to ONNX's. Use one by its
+name, like any standard op. For example, this [spec](specs.md) gives the two likeliest of five classes:
+
+```json
+{
+  "inputs": [{"name": "logits", "datatype": "FP32", "shape": ["N", 5]}],
+  "nodes": [{"op": "SoftmaxTopK", "inputs": ["logits"], "outputs": ["p", "classes"], "attributes": {"k": 2}}],
+  "outputs": ["p", "classes"]
+}
+```
+
+An op is rowwise if each row of its outputs depends only on the same row of its inputs, which lets the server
+merge requests. [Custom ops](ops.md) shows how to write your own, and `opserve ops` lists every op, including
+the standard ones. `python ops/op_list.py > docs/op-list.md` writes this page from the ops' declarations."""
+BACK_ENDS = {"cpp": "C++", "python": "Python", "opencl": "OpenCL"}
 
 
 def section(op: Declaration) -> str:
@@ -25,9 +40,10 @@ def section(op: Declaration) -> str:
         *(f"| output | `{p.name}` | {types(p)} | {p.doc} |" for p in op.outputs),
         *(f"| attribute | `{a.name}` | {a.kind.lower()}, {default(a)} | {a.doc} |" for a in op.attributes),
     ]
-    facts = f"`{op.domain}`, {BACK_ENDS[op.backend]}{', rowwise' if op.rowwise else ''}."
+    rowwise = " and is rowwise" if op.rowwise else ""
+    facts = f"This {BACK_ENDS[op.backend]} op is in the domain `{op.domain}`{rowwise}."
     table = "\n".join(["| | Name | Type | Notes |", "|---|---|---|---|", *rows])
-    return f"## {op.name}\n\n{facts} {op.doc}\n\n{table}"
+    return f"## {op.name}\n\n{op.doc}\n\n{facts}\n\n{table}"
 
 
 def default(attribute: Attribute) -> str:

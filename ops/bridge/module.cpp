@@ -80,17 +80,6 @@ void enable_profiling(const py::object& run_options, const std::string& prefix) 
   check(ort::RunOptionsEnableProfiling(options, prefix.c_str()));
 }
 
-// Points `view`, which looks into `from`, at the same elements of `to`.
-void move_view(const py::array& view, uintptr_t from, const py::array& to) {
-  char*& data = py::detail::array_proxy(view.ptr())->data;
-  data = py::detail::array_proxy(to.ptr())->data + (reinterpret_cast<uintptr_t>(data) - from);
-}
-
-// Makes `array` keep `owner` alive, in place of the None that it had as its base.
-void set_base(const py::array& array, const py::array& owner) {
-  Py_XSETREF(py::detail::array_proxy(array.ptr())->base, owner.inc_ref().ptr());
-}
-
 }  // namespace
 
 extern "C" [[gnu::visibility("default")]] OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
@@ -110,8 +99,6 @@ PYBIND11_MODULE(_bridge, module) {
       .def("add_op", &Domain::add_op);
   module.def("enable_profiling", enable_profiling);
   module.def("address", [](const py::array& array) { return reinterpret_cast<uintptr_t>(array.data()); });
-  module.def("move_view", move_view);
-  module.def("set_base", set_base);
 }
 
 }  // namespace opserve

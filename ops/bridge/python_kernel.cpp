@@ -6,9 +6,6 @@
 namespace opserve {
 namespace {
 
-// Copying this much costs less than a microsecond, and a copy is safe to keep.
-constexpr py::ssize_t kSmallInputBytes = 16 * 1024;
-
 py::dtype numpy_type(Type type) {
   PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::object> storage;
   const auto load = [] { return py::object(py::module_::import("opserve_ops.datatypes").attr("BY_ONNX")); };
@@ -33,6 +30,13 @@ py::array read_strings(const OrtValue* value, std::span<const int64_t> shape) {
     Py_XSETREF(slots[index], py::str(text).release().ptr());
   }
   return strings;
+}
+
+py::array read_input(const OrtValue* value) {
+  const Input input = as_input(value);
+  py::array array = input.type == BYTES ? read_strings(value, input.shape) : view_of(input);
+  py::detail::array_proxy(array.ptr())->flags &= ~py::detail::npy_api::NPY_ARRAY_WRITEABLE_;
+  return array;
 }
 
 // Runs `body`, which needs the GIL. Whatever Python raises becomes an Error that holds no Python object.
@@ -72,57 +76,24 @@ class PythonKernel final : public Kernel {
 
   void compute(OrtKernelContext* context) const override {
     const py::gil_scoped_acquire gil;
-    std::vector<py::array> borrowed;
-    std::exception_ptr failure;
-    try {
-      describing_failure([&] { call(context, borrowed); });
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    for (py::array& array : borrowed) {
-      if (array.ref_count() > 1) detach(std::move(array));
-    }
-    if (failure) std::rethrow_exception(failure);
+    describing_failure([&] { call(context); });
   }
 
  private:
-  void call(OrtKernelContext* context, std::vector<py::array>& borrowed) const {
+  void call(OrtKernelContext* context) const {
     py::tuple arguments(1 + input_count_);
     arguments[0] = Outputs{context};
     size_t given;
     check(ort::KernelContext_GetInputCount(context, &given));
     for (size_t index = 0; index < input_count_; ++index) {
       const OrtValue* value = index < given ? input_value(context, index) : nullptr;
-      arguments[1 + index] = value ? py::object(read_input(value, borrowed)) : py::none();
+      arguments[1 + index] = value ? py::object(read_input(value)) : py::none();
     }
     run_(*arguments);
   }
 
-  py::array read_input(const OrtValue* value, std::vector<py::array>& borrowed) const {
-    const Input input = as_input(value);
-    py::array array = input.type == BYTES ? read_strings(value, input.shape) : view_of(input);
-    if (!array.owndata()) {
-      if (keeps_inputs_ || array.nbytes() <= kSmallInputBytes) {
-        array = py::array(array.dtype(), input.shape, input.bytes);
-      } else {
-        borrowed.push_back(array);
-      }
-    }
-    py::detail::array_proxy(array.ptr())->flags &= ~py::detail::npy_api::NPY_ARRAY_WRITEABLE_;
-    return array;
-  }
-
-  // The op kept a view of a buffer that the runtime is about to reuse.
-  void detach(py::array array) const {
-    keeps_inputs_ = true;
-    py::list only_reference;
-    only_reference.append(std::exchange(array, py::array()));
-    py::module_::import("opserve_ops.kept_inputs").attr("detach")(only_reference);
-  }
-
   py::object run_;
   const size_t input_count_;
-  mutable bool keeps_inputs_ = false;  // guarded by the GIL
 };
 
 }  // namespace

@@ -19,6 +19,7 @@ struct Outputs {
 };
 
 // `create(attributes, input_types)` is called once for each node, and returns its `run(outputs, *inputs)`.
+// The runtime reuses the inputs' buffers once `run` returns, so `run` must give a user's code copies.
 KernelFactory python_kernels(py::function create, size_t input_count);
 
 }  // namespace opserve

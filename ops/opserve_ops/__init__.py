@@ -1,4 +1,8 @@
-"""Custom ONNX operators in C++, Python and OpenCL, behind one registry."""
+"""Custom ONNX operators, written in C++, Python or OpenCL, and the one registry that lists them.
+
+The fork server loads the ops and workers run them. The user's process imports this package to declare ops
+and to use them in the builder. The server reads only `datatypes`.
+"""
 
 import os
 import warnings

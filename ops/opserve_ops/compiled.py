@@ -1,4 +1,8 @@
-"""Libraries of compiled ops: ours, and any built on its headers. The other side is opserve/library.h."""
+"""Reads the declarations of C++ ops from a shared library, and calls their shape checks.
+
+The library is opserve's own or any other that was built on its headers; opserve/library.h has the functions
+that are called here. Runs in the fork server, in workers, and in the user's process for the builder.
+"""
 
 import ctypes
 import importlib.util

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's element types, and what NumPy and ONNX call them."""
+"""Maps the Open Inference Protocol's datatypes to NumPy's and ONNX's. Every process uses it."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""Optional dependencies."""
+"""Imports an optional package, or says how to install it. Runs in a worker, when an op needs the package."""
 
 import importlib
 from typing import Any

@@ -1,4 +1,4 @@
-"""Finding things in an ONNX model."""
+"""Lists a model's nodes and dimension names, subgraphs included. Runs in a worker or the user's process."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING

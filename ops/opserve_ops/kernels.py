@@ -1,4 +1,7 @@
-"""OpenCL kernels as a spec declares them, and as they travel inside a model. Nothing here touches OpenCL."""
+"""Checks the OpenCL kernels that a spec declares, and stores them in a model's metadata.
+
+Nothing here calls OpenCL: `opencl/` does that. Runs in a worker or the user's process.
+"""
 
 import json
 import re

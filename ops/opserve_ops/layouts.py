@@ -1,7 +1,8 @@
-"""Inputs and outputs as Python ops and kernels write them, such as `{"datatype": "FP32", "shape": ["N", 4]}`.
+"""Parses and evaluates the types and shapes that Python ops and OpenCL kernels declare.
 
-A name in an input's shape stands for that size. A size anywhere else is a number, such a name, an integer
-attribute, or a sum over them, like "(N + 63) // 64 * 64".
+An example is `{"datatype": "FP32", "shape": ["N", 4]}`. A name in an input's shape stands for that size.
+A size anywhere else is a number, such a name, an integer attribute, or arithmetic on those, like
+"(N + 63) // 64 * 64". Runs in the fork server, in workers and in the user's process.
 """
 
 import ast

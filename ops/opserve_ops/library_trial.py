@@ -1,7 +1,7 @@
-"""Tries someone else's library of ops in a process of its own.
+"""Checks that a third-party library of ops works with this runtime, by loading it in a child process.
 
 Every session gets the library, so one that fails would break every model, and one that was built for a
-newer runtime usually crashes.
+newer runtime usually crashes. The fork server starts the child, or the user's process for `load`.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Profiling of one run of a live session, which ONNX Runtime offers only in its C interface."""
+"""Turns on the profiler for one run of a session, through the runtime's C interface. Runs in a worker."""
 
 import onnxruntime
 

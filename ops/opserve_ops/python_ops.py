@@ -1,4 +1,8 @@
-"""Ops written in Python: the `op` decorator, and the running of one node."""
+"""Defines the `op` decorator, which declares a Python op, and calls that op for a node.
+
+The decorator runs where the op's module is imported: in the fork server or the user's process. The op
+itself runs in a worker.
+"""
 
 import dataclasses
 import functools
@@ -62,7 +66,7 @@ class PythonOp(Declaration):
         return [layouts.parse_shape(shape, f"each shape from the setup of {self.name}") for shape in given]
 
     def create_node(self, attributes: dict[str, Any], _inputs: object) -> Callable[..., None]:
-        return _Node(self, attributes).run
+        return _PythonNode(self, attributes).run
 
 
 def op(
@@ -164,7 +168,7 @@ def _read_annotation(annotation: Any, module: str) -> tuple[str | None, str]:
     return _KINDS.get(annotation), ""
 
 
-class _Node:
+class _PythonNode:
     def __init__(self, declaration: PythonOp, attributes: dict[str, Any]) -> None:
         self._op = declaration
         implementation = declaration.implementation
@@ -178,6 +182,8 @@ class _Node:
         )
 
     def run(self, outputs: "Outputs", *inputs: Any) -> None:
+        # The name is rebound so that not even a traceback, which the op may keep, leads to the originals.
+        inputs = tuple(map(_safe_to_keep, inputs))
         shapes = self._setup(*[None if array is None else array.shape for array in inputs])
         results = self._execute(*inputs)
         if not isinstance(results, tuple) and not (isinstance(results, list) and len(shapes) > 1):
@@ -192,6 +198,15 @@ class _Node:
                 outputs.write_strings(index, result.shape, _strings(result, declared.name))
             else:
                 outputs.allocate(index, result.shape)[...] = result
+
+
+def _safe_to_keep(array: Any) -> Any:
+    """Copies a view of a buffer that the runtime will free, or fill with another request's data."""
+    if array is None or array.flags.owndata:
+        return array
+    copy = array.copy()
+    copy.setflags(write=False)
+    return copy
 
 
 def _check_result(result: Any, name: str, dtype: np.dtype[Any], shape: Shape | None) -> Any:

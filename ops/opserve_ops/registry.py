@@ -1,4 +1,7 @@
-"""Every custom op that this process knows, whatever its back end, and their registration with a session."""
+"""Keeps the list of custom ops, and registers them with a session of the runtime.
+
+The fork server fills the list, and workers inherit it. The user's process has its own, for the builder.
+"""
 
 import functools
 import importlib.metadata

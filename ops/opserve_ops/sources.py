@@ -1,4 +1,7 @@
-"""Reading the ops out of what `--ops` and entry points name."""
+"""Loads the ops of a file, module or library that `--ops` or an entry point names.
+
+Runs in the fork server, and in the user's process for `opserve_ops.load`.
+"""
 
 import ctypes
 import importlib

@@ -10,7 +10,6 @@ import numpy as np
 from opserve_ops import op
 
 SAME = {"inputs": ["FP32"], "outputs": [{"like": 0}]}
-leaks = []
 
 
 @op(**SAME, rowwise=True)
@@ -32,9 +31,18 @@ def Misbehave(x, *, how: str):
         sys.exit(3)
     if how == "file":
         open("/no/such/folder/weights.bin").close()  # noqa: PTH123
-    if how == "memoryview":
-        leaks.append(memoryview(x))
     return {"doubles": x.astype("f8"), "list": [1.0], "none": None, "short": x[1:], "two": (x, x)}.get(how, x)
+
+
+@op(**SAME)
+class Previous:
+    """Answers with the input of the call before, which it holds only as raw memory."""
+
+    kept = None
+
+    def __call__(self, x):
+        before, self.kept = self.kept, memoryview(x)
+        return np.asarray(before) if before and before.shape == x.shape else x
 
 
 @op(

@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -51,14 +52,13 @@ def test_strings_are_exact(host):
     assert_array_equal(host({"x": x}).run(None, {"x": x})[0], x + x)
 
 
-def test_a_large_input_is_the_callers_own_buffer_and_is_read_only(host):
+@pytest.mark.parametrize("size", [10, len(LARGE)])
+def test_an_input_is_a_read_only_copy(host, size):
     @op(inputs=["FP32"], outputs=["BOOL", "BOOL"])
     def Look(x):
-        with pytest.raises(ValueError, match="WRITEABLE"):
-            x.flags.writeable = True
         return np.bool_(np.shares_memory(x, LARGE)), np.bool_(x.flags.writeable)
 
-    assert host({"x": LARGE}).run(None, {"x": LARGE}) == [True, False]
+    assert host({"x": LARGE}).run(None, {"x": LARGE[:size]}) == [False, False]
 
 
 class Holder:
@@ -79,8 +79,9 @@ class Holder:
         lambda x: sliding_window_view(x, 3),
         lambda x: (x[:5], x[5:10]),
         lambda x: Holder(x[3:]),
+        memoryview,
     ],
-    ids=["whole", "slice", "view of a view", "stride trick", "untracked tuple", "attribute"],
+    ids=["whole", "slice", "view of a view", "stride trick", "untracked tuple", "attribute", "memoryview"],
 )
 def test_a_kept_input_keeps_its_values(host, keep, size):
     kept = []
@@ -110,7 +111,9 @@ def test_an_input_that_a_kept_exception_holds_keeps_its_values(host):
     with pytest.raises(InvalidArgument, match="ValueError: no"):
         host({"x": feed}).run(None, {"x": feed})
     feed[:] = 0
-    assert_array_equal(errors[0].__traceback__.tb_next.tb_frame.f_locals["x"], LARGE)
+    node_frame, op_frame = (frame for frame, _ in traceback.walk_tb(errors[0].__traceback__))
+    assert_array_equal(op_frame.f_locals["x"], LARGE)
+    assert_array_equal(node_frame.f_locals["inputs"][0], LARGE)
 
 
 def test_attributes_of_every_kind_arrive(host):

@@ -132,3 +132,9 @@ def test_the_op_list_is_current():
     assert python(ROOT / "ops/op_list.py") == (ROOT / "docs/op-list.md").read_text(), (
         "run `python ops/op_list.py > docs/op-list.md`"
     )
+
+
+def test_the_op_lists_example(ops_server):
+    spec = re.search(r"```json\n(.*?)```", (ROOT / "docs/op-list.md").read_text(), re.DOTALL)[1]
+    ops_server.upload("likeliest", json.loads(spec))
+    assert ops_server.infer("likeliest", {"logits": [[0, 3, 1, 4, 2]]})["classes"] == [[3, 1]]

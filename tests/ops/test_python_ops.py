@@ -71,11 +71,10 @@ def test_a_misbehaving_op_is_named(ops_server, how, words):
     assert ops_server.infer(how, {"x": [1]}) == {"y": [1]}
 
 
-def test_a_raw_pointer_to_an_input_ends_the_worker_before_it_can_dangle(ops_server):
-    ops_server.upload("pointer", one_node("Misbehave", VECTOR, how="memoryview"))
-    failure(ops_server, "pointer", {"x": [13] * 10_000}, 500)
-    assert "x.copy()" in ops_server.log
-    assert ops_server.infer("pointer", {"x": [1]}) == {"y": [1]}
+def test_an_op_may_keep_the_memory_of_an_input(ops_server):
+    ops_server.upload("previous", one_node("Previous", VECTOR))
+    ops_server.infer("previous", {"x": [1] * 10_000})
+    assert ops_server.infer("previous", {"x": [2] * 10_000}) == {"y": [1] * 10_000}
 
 
 @pytest.mark.parametrize("datatype", ["FP32", "FP64"])

@@ -1,1 +1,4 @@
-"""The Python ops that opserve ships. Each module here is loaded, and imports its extra only when used."""
+"""The Python ops that opserve ships.
+
+The fork server imports every module here. An op imports its optional package only when a worker uses it.
+"""

@@ -1,3 +1,5 @@
+"""The DecodeImage op, which turns JPEG and PNG files into pixels. Runs in a worker."""
+
 import base64
 import io
 from typing import Annotated, Any

@@ -1,3 +1,5 @@
+"""The Tokenize op, which turns texts into token ids. Runs in a worker."""
+
 from typing import Annotated, Any
 
 import numpy as np

@@ -1,1 +1,1 @@
-"""Compiling and running OpenCL kernels. pyopencl is imported when the first one is compiled."""
+"""Compiles and runs OpenCL kernels, in a worker. pyopencl is imported when the first one is compiled."""

@@ -1,4 +1,4 @@
-"""The choice of an OpenCL device."""
+"""Chooses the OpenCL device that a kernel runs on. Runs in a worker."""
 
 import functools
 import os

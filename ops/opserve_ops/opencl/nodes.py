@@ -1,4 +1,4 @@
-"""Runs a compiled kernel on the runtime's buffers."""
+"""Launches a compiled OpenCL kernel on the runtime's buffers, for each call of a node. Runs in a worker."""
 
 import functools
 import math
@@ -53,7 +53,7 @@ class CompiledKernel:
                     f"it binds {kind} {index}, which is {datatype}, to `{parameter.text}`; "
                     f"make the tensor {parameter.datatype} or change the parameter"
                 )
-        return _Node(self, attributes).run
+        return _KernelNode(self, attributes).run
 
     def launch(self, launch: Launch, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
         cl = self._cl
@@ -93,7 +93,7 @@ class CompiledKernel:
         )
 
 
-class _Node:
+class _KernelNode:
     def __init__(self, kernel: CompiledKernel, attributes: dict[str, Any]) -> None:
         self._kernel, self._op, self._attributes = kernel, kernel.op, attributes
         self._plan = functools.lru_cache(layouts.REMEMBERED_SHAPES)(self._make_plan)

@@ -1,4 +1,4 @@
-"""Compiles a kernel, and checks its bindings against its parameters."""
+"""Compiles an OpenCL kernel, and checks that its `args` fit its parameters. Runs in a worker."""
 
 import re
 import warnings
