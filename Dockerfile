@@ -18,7 +18,9 @@ WORKDIR /source
 COPY pyproject.toml CMakeLists.txt README.md ./
 COPY ops ops
 COPY service service
-RUN pip install '.[image,text]' \
+# Pinned, because another runtime may round, fuse or refuse a stored model differently after a rebuild.
+ARG ONNXRUNTIME_VERSION=1.32.0
+RUN pip install '.[image,text]' "onnxruntime==$ONNXRUNTIME_VERSION" \
     && pip uninstall --yes setuptools \
     && find /opt/opserve/lib/*/site-packages/numpy -name tests -prune -exec rm -r {} +
 ARG OPENCL_DRIVER=
