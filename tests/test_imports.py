@@ -7,7 +7,6 @@ from support.versions import times
 UNNEEDED = {
     "click",
     "fastapi_offline",
-    "graphlay",
     "httpx",
     "multiprocessing",
     "obstore",

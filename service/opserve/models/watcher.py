@@ -91,7 +91,7 @@ class Watcher:
         for name in names:
             await self._reconciler.settled(name)
         self.ready = True
-        log.info("Ready, with %d models.", len(self._reconciler.models))
+        log.info("Ready. Models: %d.", len(self._reconciler.models))
         if is_late:
             await self._store_answered.wait()
             self._reconciler.preload(self._most_recent())
