@@ -10,11 +10,12 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
-from support.holding import FAULTY_OPS
+from support.holding import FAULTY_OPS, HOLD, obedient
 from support.models import parse
 from support.raw_http import Connection, request_bytes
 from support.servers import wait_for
-from support.versions import ask, times
+from support.stores import write_tree
+from support.versions import ask, times, traffic
 
 NAMES, PICK = st.sampled_from(["a", "b"]), st.integers(0, 99)
 DELAYS = st.sampled_from([0, 0.005, 0.03])
@@ -83,6 +84,14 @@ class AnyHistory(RuleBasedStateMachine):
     def call(self, pick):
         name, number = self.choose(pick)
         self.expect(f"{name}/versions/{number}", number, self.factors[name][number])
+
+    @precondition(lambda self: self.factors)
+    @rule(pick=PICK)
+    def unload_and_load(self, pick):
+        name = self.choose(pick)[0]
+        self.server.http.post(f"/v2/repository/models/{name}/unload").raise_for_status()
+        assert ask(self.server, name) == 503
+        self.server.http.post(f"/v2/repository/models/{name}/load").raise_for_status()
 
     @rule(pick=PICK)
     def kill_a_worker(self, pick):
@@ -153,3 +162,44 @@ def test_callers_that_hang_up_do_not_keep_a_replica_on_an_old_version(start_serv
         hang_up(reader, request_bytes(f"/models/m/versions/{number}/infer", ROW), 0.05)
     wait_for(lambda: ask(reader, "m") == (7, 14), 20)
     wait_for(lambda: len(reader.workers()) == 1, 20)
+
+
+def test_changes_end_though_requests_keep_versions_loading(start_server):
+    server = start_server("--max-loaded", 1)
+    server.http.timeout = 30
+    for factor in range(1, 5):
+        server.upload("m", times(factor))
+    with contextlib.ExitStack() as callers:
+        answers = [callers.enter_context(traffic(server, f"m/versions/{n}", 2)) for n in range(1, 5)]
+        assert server.upload("m", times(5), max_queue=7)["default_version"] == 5
+        server.http.delete("/models/m/versions/5").raise_for_status()
+    assert answers == [{(number, number)} for number in range(1, 5)]
+
+
+def test_a_load_that_hangs_holds_up_neither_its_deletion_nor_another_versions_refusal(start_server, tmp_path):
+    server = start_server("--ops", FAULTY_OPS, "--load-timeout-s", 3600)
+    (tmp_path / "go").touch()
+    server.upload("m", obedient("Sleeps"))
+    (damaged,) = server.store.glob("files/m/*/model.onnx")
+    server.upload("m", obedient())
+    server.upload("m", obedient("Dawdle"), example={"inputs": {"x": [[HOLD]]}})
+    damaged.write_bytes(b"")
+    (tmp_path / "go").unlink()
+    with Connection(server).send(
+        request_bytes("/models/m/versions/2/infer", {"inputs": {"x": [[1]]}})
+    ) as held:
+        wait_for((tmp_path / "holding").exists)
+        assert server.post("m/versions/1", {"x": [[1]]}, timeout_ms=20_000).status_code == 503
+        server.http.delete("/models/m/versions/2", timeout=20).raise_for_status()
+        assert held.reply().status == 404
+    wait_for(lambda: len(server.workers()) == 1)
+
+
+def test_an_idle_version_keeps_its_copy_while_its_files_are_broken(start_server, tmp_path):
+    models = write_tree(tmp_path / "models", {"m/1/model.onnx": times(10), "m/2/model.onnx": times(20)})
+    server = start_server("--models", models, "--idle-unload-s", 0.5)
+    with traffic(server, "m/versions/1", 1):
+        write_tree(models, {"m/1/model.onnx": b"junk"})
+        wait_for(lambda: server.describe("m")["error"])
+    wait_for(lambda: len(server.workers()) == 1)
+    assert ask(server, "m/versions/1") == (1, 10)

@@ -10,13 +10,12 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from opserve.errors import InvalidModel, Unavailable
 from opserve.models import policy
 from opserve.models.states import (
-    IS_LOADING,
     NEXT_STATES,
     TAKES_REQUESTS,
     Failure,
     Mode,
     ModelStatus,
-    Routes,
+    Routing,
     State,
     VersionStatus,
 )
@@ -24,6 +23,7 @@ from opserve.models.wanted import Wanted
 from opserve.settings import ModelSettings
 
 IDLE_SECONDS = 100
+IS_LOADING = (State.LOADING, State.RELOADING)
 NUMBERS, PICK = st.integers(1, 3), st.integers(0, 99)
 SETTINGS = st.sampled_from([{}, {"instances": 2}, {"max_queue": 7}])
 
@@ -43,7 +43,7 @@ def wishes(draw):
 class AnyHistory(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.wanted, self.versions, self.routes, self.mode = None, {}, Routes(), Mode.ON_DEMAND
+        self.wanted, self.versions, self.routing, self.mode = None, {}, Routing(), Mode.ON_DEMAND
         self.now, self.ids = 0.0, itertools.count(1)
 
     def change(self, id, **fields):
@@ -55,12 +55,14 @@ class AnyHistory(RuleBasedStateMachine):
         return [version for version in self.versions.values() if version.state in states]
 
     def default_serves(self):
-        return self.routes.default is not None and self.versions[self.routes.default].state in TAKES_REQUESTS
+        return (
+            self.routing.default is not None and self.versions[self.routing.default].state in TAKES_REQUESTS
+        )
 
     def reconcile(self):
-        before = self.versions[self.routes.default] if self.default_serves() else None
+        before = self.versions[self.routing.default] if self.default_serves() else None
         for _ in range(6):
-            status = ModelStatus(dict(self.versions), self.routes, self.mode)
+            status = ModelStatus(dict(self.versions), self.routing, self.mode)
             actions = policy.next_actions(self.wanted, status, self.now, IDLE_SECONDS)
             assert actions == policy.next_actions(self.wanted, status, self.now, IDLE_SECONDS)
             for action in actions:
@@ -77,10 +79,14 @@ class AnyHistory(RuleBasedStateMachine):
             case policy.Add(number, source):
                 id = next(self.ids)
                 self.versions[id] = VersionStatus(id, number, source, ModelSettings(), {})
-            case policy.Configure(id, new, configured):
-                self.change(id, settings=new, configured=configured)
-            case policy.Route(routes):
-                self.routes = routes
+            case policy.Configure(id, new, folder_settings):
+                self.change(id, settings=new, folder_settings=folder_settings)
+            case policy.Reroute(routing):
+                for number, id in routing.by_number.items():
+                    old, new = self.versions.get(self.routing.by_number.get(number)), self.versions[id]
+                    if self.wanted.in_folder and old and old is not new and old.has_loaded:
+                        assert not new.failure, "a copy that has worked was given up for a broken one"
+                self.routing = routing
             case policy.Load(id):
                 version = self.versions[id]
                 state = State.RELOADING if version.worker_settings else State.LOADING
@@ -114,10 +120,10 @@ class AnyHistory(RuleBasedStateMachine):
         self.mode = mode
         self.reconcile()
 
-    @precondition(lambda self: self.routes.by_number)
+    @precondition(lambda self: self.routing.by_number)
     @rule(pick=PICK)
     def request(self, pick):
-        ids = list(self.routes.by_number.values())
+        ids = list(self.routing.by_number.values())
         self.change(id := ids[pick % len(ids)], is_requested=True)
         self.reconcile()
         version = self.versions[id]
@@ -159,7 +165,7 @@ class AnyHistory(RuleBasedStateMachine):
                 if busy := self.having(*IS_LOADING, State.DRAINING):
                     self.finish(busy[0])
         assert not self.having(*IS_LOADING, State.DRAINING)
-        assert {version.id for version in self.having(State.SERVING)} <= {self.routes.default}
+        assert {version.id for version in self.having(State.SERVING)} <= {self.routing.default}
         wanted = self.wanted
         if wanted is None:
             assert self.versions == {}
@@ -167,14 +173,14 @@ class AnyHistory(RuleBasedStateMachine):
             assert {version.number: version.source for version in self.versions.values()} == wanted.sources
             assert len(self.versions) == len(wanted.sources)
             assert not any(version.is_stale for version in self.versions.values())
-            assert self.versions[self.routes.default].number == wanted.default
+            assert self.versions[self.routing.default].number == wanted.default
             if self.mode is Mode.RESIDENT:
-                assert (self.default_serves(), self.routes.error) == (True, None)
+                assert (self.default_serves(), self.routing.error) == (True, None)
 
     @invariant()
     def routes_lead_to_versions(self):
-        assert all(self.versions[id].number == number for number, id in self.routes.by_number.items())
-        assert self.routes.default in (None, *self.routes.by_number.values())
+        assert all(self.versions[id].number == number for number, id in self.routing.by_number.items())
+        assert self.routing.default in (None, *self.routing.by_number.values())
 
     @invariant()
     def an_unloaded_or_removed_model_runs_nothing(self):
@@ -184,8 +190,8 @@ class AnyHistory(RuleBasedStateMachine):
     @invariant()
     def a_default_that_is_not_the_wanted_one_is_explained(self):
         if self.wanted and not self.wanted.error and not self.having(*IS_LOADING):
-            default = self.versions[self.routes.default]
-            assert self.routes.error or default.source == self.wanted.sources[self.wanted.default]
+            default = self.versions[self.routing.default]
+            assert self.routing.error or default.source == self.wanted.sources[self.wanted.default]
 
     def teardown(self):
         self.come_to_rest()

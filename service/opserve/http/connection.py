@@ -54,7 +54,7 @@ class Connection(TimeoutProtocol):
         self._inference = self.routes.inference
         self._request: Request | None = None  # that is not yet answered
         self._incoming: Exchange | None = None  # whose body is arriving, if that is small
-        self._large: IncomingBody | None = None  # or else
+        self._large: IncomingBody | None = None  # that is arriving, if it is large
         self._turns: Iterator[list[Bytes]] | None = None  # the rest of a long reply
 
     def connection_lost(self, exc: Exception | None) -> None:

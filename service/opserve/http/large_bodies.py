@@ -21,7 +21,7 @@ class IncomingBody:
         self.received = 0
         self.length = exchange.content_length
         self._inference, self._request, self._exchange = inference, request, exchange
-        self._growing = bytearray()  # or else
+        self._growing = bytearray()  # for a body of unknown length
         self._room: memoryview | None = None
         if self.length > SMALL_BYTES:
             lead = -(exchange.json_length or 0) % ALIGNMENT  # so that the first tensor is aligned

@@ -110,7 +110,7 @@ class Runner:
             while True:
                 status = await self.worker.relay(self._hear_worker)
                 self._detach()
-                self._blame(status)
+                self._handle_exit(status)
                 await self._replace_worker()
         except OpserveError as error:
             reason = error.message
@@ -121,7 +121,7 @@ class Runner:
             self._detach()
         return Unavailable(f"The model's worker could not be restarted: {reason}", code="not_ready")
 
-    def _blame(self, status: int) -> None:
+    def _handle_exit(self, status: int) -> None:
         self.statistics.restarts += 1
         how = describe_exit(status)
         if self._probing:  # the same probe would end the next worker too

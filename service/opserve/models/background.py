@@ -25,14 +25,14 @@ class Background:
         async def rounds() -> None:
             await asyncio.sleep(seconds if first is None else first)
             while True:
-                with self.surviving():
+                with self.logging_errors():
                     await work()
                 await asyncio.sleep(seconds)
 
         self.start(rounds())
 
     @contextlib.contextmanager
-    def surviving(self) -> Iterator[None]:
+    def logging_errors(self) -> Iterator[None]:
         """Logs an exception once, though a poll may meet it every second."""
         try:
             yield

@@ -85,7 +85,7 @@ class Changes:
             self._watcher.note(record)
             self._reconciler.offer(name, record.versions[number], loaded)
             self._reconciler.set_mode(name, Mode.RESIDENT)
-            await self._reconciler.settled(name)
+            await self._reconciler.loaded(name)
         return Published(await self._registry.model(name), number, created, report)
 
     async def change_settings(
@@ -100,6 +100,7 @@ class Changes:
                 raise _unknown(name, "GET /models lists them, and ?before_upload=true takes a new name")
             if model is None:
                 self.check_name(name)
+            await self._reconciler.loaded(name)
             version, settings = self._preview(name, model, changes)
             loaded = await self._try_settings(version, settings, changes) if version else None
             with _discarded_on_error(loaded):
@@ -109,7 +110,7 @@ class Changes:
                 self._reconciler.offer(name, version, loaded)
             if model and not model.unloaded:
                 self._reconciler.set_mode(name, Mode.RESIDENT)
-            await self._reconciler.settled(name)
+            await self._reconciler.loaded(name)
         return model
 
     async def delete(self, name: str, number: int | None) -> Model | None:
@@ -132,7 +133,7 @@ class Changes:
         await self._reconciler.routed(name)
         model = await self._registry.model(name)
         self._reconciler.set_mode(name, Mode.RESIDENT, retry=True)
-        await self._reconciler.settled(name)
+        await self._reconciler.loaded(name)
         if model.error:
             raise InvalidModel(model.error)
         await self._registry.acquire(name, None)
@@ -151,7 +152,6 @@ class Changes:
         """The model as the store has it now, and the right to change it."""
         async with self._lock(name):
             await self._watcher.refresh(name)
-            await self._reconciler.settled(name)
             yield self._registry.models.get(name)
 
     def _preview(

@@ -46,7 +46,7 @@ class VersionFiles:
         self._source = self._copy = None
 
     async def _make_copy(self, source: FolderSource) -> None:
-        """A session reads external weights from their file for as long as it lives."""
+        """Copies or builds it into a private folder, since a session keeps reading its weights' files."""
         supervisor, self.inlined = self._context.supervisor, {}
         folder = await asyncio.to_thread(supervisor.temporary_folder)
         try:

@@ -3,7 +3,7 @@
 import asyncio
 
 from opserve.errors import NotFound, Unavailable
-from opserve.models.states import Mode, Routes
+from opserve.models.states import Mode, Routing, State
 from opserve.models.version import Version
 from opserve.models.wanted import Wanted
 from opserve.settings import ModelSettings
@@ -20,7 +20,7 @@ class Model:
         self.mode = Mode.ON_DEMAND
         self.offers: list[tuple[Version | StoredVersion, Loaded]] = []  # workers that a change has tried
         self.by_id: dict[int, Version] = {}  # also those that requests do not reach yet, or any more
-        self.routes = Routes()
+        self.routing = Routing()
         self.versions: dict[int, Version] = {}  # that requests reach, by number
         self.default: Version | None = None
         self.reconciled = asyncio.Event()  # pulsed after each pass
@@ -34,9 +34,17 @@ class Model:
         return self.mode is Mode.UNLOADED
 
     @property
+    def is_changing(self) -> bool:
+        """Whether new settings, new files or a new default are still loading."""
+        return any(
+            version.state is State.RELOADING or (version.state is State.LOADING and id in self.routing.needed)
+            for id, version in self.by_id.items()
+        )
+
+    @property
     def error(self) -> str | None:
         """Why it is not as wanted."""
-        return self.routes.error
+        return self.routing.error
 
     @property
     def settings(self) -> ModelSettings:
@@ -45,10 +53,10 @@ class Model:
             return self.default.settings
         return self.wanted.settings_over({}) if self.wanted else ModelSettings()
 
-    def route(self, routes: Routes) -> None:
-        self.routes = routes
-        self.versions = {number: self.by_id[id] for number, id in routes.by_number.items()}
-        self.default = None if routes.default is None else self.by_id[routes.default]
+    def route(self, routing: Routing) -> None:
+        self.routing = routing
+        self.versions = {number: self.by_id[id] for number, id in routing.by_number.items()}
+        self.default = None if routing.default is None else self.by_id[routing.default]
 
     def get(self, number: int | None) -> Version | None:
         return self.default if number is None else self.versions.get(number)

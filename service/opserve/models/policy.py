@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from opserve.errors import Unavailable
-from opserve.models.routing import choose_routes, current_versions
-from opserve.models.states import TAKES_REQUESTS, Mode, ModelStatus, Routes, State, VersionStatus
+from opserve.models.routing import choose_routing, current_versions
+from opserve.models.states import TAKES_REQUESTS, Mode, ModelStatus, Routing, State, VersionStatus
 from opserve.models.wanted import Source, Wanted
 from opserve.settings import ModelSettings
 
@@ -27,12 +27,12 @@ class Add:
 class Configure:
     id: int
     settings: ModelSettings
-    configured: Mapping[str, Any]
+    folder_settings: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Route:
-    routes: Routes
+class Reroute:
+    routing: Routing
 
 
 @dataclass(frozen=True)
@@ -50,20 +50,21 @@ class Remove:
     id: int
 
 
-Action = Add | Configure | Route | Load | Stop | Remove
+Action = Add | Configure | Reroute | Load | Stop | Remove
 
 
 def next_actions(wanted: Wanted | None, model: ModelStatus, now: float, idle_seconds: float) -> list[Action]:
     """`wanted` is None for a model that should not exist."""
     if wanted and (preparations := list(_prepare(wanted, model))):
         return preparations
-    routes, needed = choose_routes(wanted, model) if wanted else (Routes(), set())
-    actions: list[Action] = [Route(routes)] if routes != model.routes else []
-    kept = needed | set(routes.by_number.values())
+    routing = choose_routing(wanted, model) if wanted else Routing()
+    needed = routing.needed
+    actions: list[Action] = [Reroute(routing)] if routing != model.routing else []
+    kept = needed | set(routing.by_number.values())
     for version in model.versions.values():
-        is_spare = not (version.id in needed or version.id == routes.default or version.is_requested)
+        is_spare = not (version.id in needed or version.id == routing.default or version.is_requested)
         is_idle = not version.has_callers and version.last_used < now - idle_seconds
-        was_default = version.id == model.routes.default
+        was_default = version.id == model.routing.default
         if (
             version.id not in kept
             or model.mode is Mode.UNLOADED
@@ -93,10 +94,10 @@ def _prepare(wanted: Wanted, model: ModelStatus) -> Iterator[Action]:
     for version in model.versions.values():
         # A version that has outlived its files keeps the config and labels that came with them.
         is_current = current.get(version.number) is version and not wanted.error
-        configured = wanted.configured if is_current else version.configured
-        settings = wanted.settings_over(configured)
-        if (settings, configured) != (version.settings, version.configured):
-            yield Configure(version.id, settings, configured)
+        folder_settings = wanted.folder_settings if is_current else version.folder_settings
+        settings = wanted.settings_over(folder_settings)
+        if (settings, folder_settings) != (version.settings, version.folder_settings):
+            yield Configure(version.id, settings, folder_settings)
 
 
 def _should_load(version: VersionStatus, is_needed: bool, now: float) -> bool:

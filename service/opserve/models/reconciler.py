@@ -1,4 +1,4 @@
-"""Changes what runs. It is the only task in the server that does.
+"""Loads and stops versions. It is the only task in the server that changes their states.
 
 Others tell it what is wanted, and may wait. It asks the policy for the next actions, and carries them out.
 A pass over a model never awaits, and slow work runs in tasks of the reconciler's own, so a caller that is
@@ -14,7 +14,7 @@ from time import monotonic
 from opserve.models import policy
 from opserve.models.background import Background
 from opserve.models.model import Model
-from opserve.models.states import IS_LOADING, Mode, ModelStatus, State
+from opserve.models.states import Mode, ModelStatus, State
 from opserve.models.version import Context, Version
 from opserve.models.wanted import Source, Wanted, is_spec
 from opserve.settings import ServerSettings
@@ -74,7 +74,7 @@ class Reconciler:
         else:
             loaded.worker.discard()
 
-    async def load(self, version: Version) -> None:
+    async def request(self, version: Version) -> None:
         """Returns once the version serves, has failed, or is not to be loaded."""
         model = self._all[version.name]
         version.waiting_requests += 1
@@ -87,14 +87,14 @@ class Reconciler:
             version.waiting_requests -= 1
 
     async def routed(self, name: str) -> None:
-        """Returns once the model's routes take account of all that has been asked for."""
+        """Returns once the model's routing takes account of all that has been asked for."""
         if (model := self._all.get(name)) and model in self._due:
             await model.reconciled.wait()
 
-    async def settled(self, name: str) -> None:
-        """Returns once the loads that this has set off have ended too."""
+    async def loaded(self, name: str) -> None:
+        """Returns once the loads that a change needs have ended too. Those that requests cause may never."""
         model = self._all.get(name)
-        while model and (model in self._due or any(v.state in IS_LOADING for v in model.by_id.values())):
+        while model and (model in self._due or model.is_changing):
             await model.reconciled.wait()
 
     def close(self) -> None:
@@ -120,7 +120,7 @@ class Reconciler:
         while await self._has_work.wait():
             while self._due:
                 del self._due[model := next(iter(self._due))]
-                with self._background.surviving():
+                with self._background.logging_errors():
                     self._reconcile(model)
                 model.reconciled.set()
                 model.reconciled.clear()
@@ -128,18 +128,20 @@ class Reconciler:
             self._has_work.clear()
 
     def _reconcile(self, model: Model) -> None:
-        before = model.routes
+        before = model.routing
         while model.offers:
             self._take_offer(model, *model.offers.pop(0))
         while actions := self._next_actions(model):
             for action in actions:
                 self._carry_out(model, action)
-        self._list(model)
+        if model.default and model.default.runner:
+            model.mode = Mode.RESIDENT
+        self._update_indexes(model)
         for version in list(model.by_id.values()):
             if version.runner and version.id not in self.serving:
                 self.serving[version.id] = version
                 self._evict_for(version)
-        if model.routes != before:
+        if model.routing != before:
             self._schedule_specs_that_inline(model.name)
 
     def _next_actions(self, model: Model) -> list[policy.Action]:
@@ -149,19 +151,19 @@ class Reconciler:
                 del self.serving[version.id]
                 self._context.idle_windows.stopped(version.statistics)
         versions = {id: each.status(is_stale=self._is_stale(each)) for id, each in model.by_id.items()}
-        status = ModelStatus(versions, model.routes, model.mode)
+        status = ModelStatus(versions, model.routing, model.mode)
         return policy.next_actions(model.wanted, status, monotonic(), self._settings.idle_unload_s)
 
     def _carry_out(self, model: Model, action: policy.Action) -> None:
         match action:
             case policy.Add(number, source):
                 self._add(model, number, source)
-            case policy.Configure(id, settings, configured):
-                model.by_id[id].configure(settings, configured)
-            case policy.Route(routes):
-                model.route(routes)
+            case policy.Configure(id, settings, folder_settings):
+                model.by_id[id].configure(settings, folder_settings)
+            case policy.Reroute(routing):
+                model.route(routing)
             case policy.Load(id):
-                model.by_id[id].load()
+                model.by_id[id].start_loading()
             case policy.Stop(id):
                 model.by_id[id].stop()
             case policy.Remove(id):
@@ -183,16 +185,14 @@ class Reconciler:
         else:
             version.serve(loaded)
 
-    def _list(self, model: Model) -> None:
+    def _update_indexes(self, model: Model) -> None:
         self._with_specs.discard(model)
         if any(is_spec(version.source) for version in model.by_id.values()):
             self._with_specs.add(model)
         if model.wanted:
             self.models[model.name] = model
-            if model.default and model.default.runner:
-                model.mode = Mode.RESIDENT
             return
-        model.mode = Mode.ON_DEMAND
+        model.mode = Mode.ON_DEMAND  # for when it comes back
         if self.models.get(model.name) is model:
             del self.models[model.name]
             log.info("Removed.", extra={"model": model.name})
@@ -215,7 +215,7 @@ class Reconciler:
         for (name, number), files in version.files.inlined.items():
             model = self.models.get(name)
             current = model.get(number) if model else None
-            # A build can change which version is the model's own default, so that would never come to rest.
+            # A spec that inlines its own model's default changes that by loading, and would loop for ever.
             if (name, number) != (version.name, None) and (current and current.files) is not files:
                 return True
         return False

@@ -75,12 +75,13 @@ class Registry:
                 raise Unavailable(
                     f"Model {name!r} is unloaded; POST /v2/repository/models/{name}/load.", code="not_ready"
                 )
-            await self.reconciler.load(wanted := model.find(number))
+            await self.reconciler.request(wanted := model.find(number))
             if wanted.state is not State.FAILED or not wanted.failure:
                 continue
             if isinstance(error := wanted.failure.error, NotFound):  # another replica has deleted it
                 await self.watcher.refresh(name)
-            await self.reconciler.settled(name)  # a change that is under way may put another in its place
+            if number is None or sum(each.number == number for each in model.by_id.values()) > 1:
+                await self.reconciler.loaded(name)  # a change that is under way may put another in its place
             if wanted.state is State.FAILED and model.get(number) is wanted:
                 if isinstance(error, Unavailable):
                     raise Unavailable(error.message, code=error.code, problems=error.problems)

@@ -3,7 +3,7 @@
 Whatever is serving is replaced only by something that has loaded.
 """
 
-from opserve.models.states import TAKES_REQUESTS, Mode, ModelStatus, Routes, VersionStatus
+from opserve.models.states import TAKES_REQUESTS, Mode, ModelStatus, Routing, VersionStatus
 from opserve.models.wanted import Wanted
 
 _ByNumber = dict[int, VersionStatus]
@@ -12,7 +12,7 @@ _ByNumber = dict[int, VersionStatus]
 def current_versions(wanted: Wanted, model: ModelStatus) -> _ByNumber:
     """The versions that have the wanted files. While a folder is of no use, its model keeps what it has."""
     if wanted.error:
-        return {number: model.versions[id] for number, id in model.routes.by_number.items()}
+        return {number: model.versions[id] for number, id in model.routing.by_number.items()}
     return {
         version.number: version
         for version in model.versions.values()
@@ -20,37 +20,43 @@ def current_versions(wanted: Wanted, model: ModelStatus) -> _ByNumber:
     }
 
 
-def choose_routes(wanted: Wanted, model: ModelStatus) -> tuple[Routes, set[int]]:
-    """The routes for now, and the ids of the versions that should be loaded without being asked for."""
+def choose_routing(wanted: Wanted, model: ModelStatus) -> Routing:
     current = current_versions(wanted, model)
-    previous = None if model.routes.default is None else model.versions[model.routes.default]
+    previous = None if model.routing.default is None else model.versions[model.routing.default]
     number = _wanted_default(wanted, current, previous)
-    preferred = None if number is None else current.get(number)
+    preferred = None if number is None else current.get(number)  # the default, if all goes well
     protected = previous if previous and _is_protected(previous, preferred, wanted, model.mode) else None
 
-    chosen, awaited = dict(current), []
-    for number, id in model.routes.by_number.items():
+    # A number whose files have changed keeps its old version until the new one has loaded.
+    chosen, needed = dict(current), []
+    for number, id in model.routing.by_number.items():
         old, new = model.versions[id], current.get(number)
-        if new and new is not old and not _serves(new) and (_serves(old) or old is protected):
+        if new is None or new is old or _serves(new):
+            continue
+        if _serves(old) or old is protected or (wanted.in_folder and old.has_loaded and new.failure):
             chosen[number] = old
-            awaited.append(new)
+            needed.append(new)
 
     default = preferred and chosen[preferred.number]
     if preferred and protected and preferred is not protected and not _serves(preferred):
+        # The old default stays until the new one has loaded.
         default = chosen.setdefault(protected.number, protected)
-        awaited.append(preferred)
+        needed.append(preferred)
     elif preferred and default is preferred and wanted.in_folder and _has_never_loaded(preferred):
+        # A folder's newest version is broken and there is no old default, so a lower version stands in.
         lower = (chosen[number] for number in sorted(chosen, reverse=True) if number < preferred.number)
         default = next((version for version in lower if not version.failure), preferred)
-        awaited.append(preferred)
+        needed.append(preferred)
 
-    failed = next((version for version in (*awaited, default) if version and version.failure), None)
-    error = wanted.error or (_explain(failed, chosen[failed.number]) if failed else None)
-    by_number = {number: version.id for number, version in chosen.items()}
-    routes = Routes(by_number, default.id if default else None, error)
+    failed = next((version for version in (*needed, default) if version and version.failure), None)
     if default and model.mode is Mode.RESIDENT:
-        awaited.append(default)
-    return routes, {version.id for version in awaited}
+        needed.append(default)
+    return Routing(
+        {number: version.id for number, version in chosen.items()},
+        default.id if default else None,
+        wanted.error or (_explain(failed, chosen[failed.number]) if failed else None),
+        frozenset(version.id for version in needed),
+    )
 
 
 def _wanted_default(wanted: Wanted, current: _ByNumber, previous: VersionStatus | None) -> int | None:
@@ -65,13 +71,14 @@ def _wanted_default(wanted: Wanted, current: _ByNumber, previous: VersionStatus 
 def _is_protected(
     previous: VersionStatus, preferred: VersionStatus | None, wanted: Wanted, mode: Mode
 ) -> bool:
-    """Whether the default stays until another has loaded. It outlives a folder's files, but no deletion."""
-    if mode is Mode.UNLOADED or previous.failure:
+    """Whether the default stays until another version has loaded."""
+    if mode is Mode.UNLOADED:
         return False
-    if wanted.in_folder:
+    if wanted.in_folder:  # even if its files are gone: the server's copy may be the only one that works
         return previous.has_loaded
-    is_stored = wanted.sources.get(previous.number) == previous.source
-    return is_stored and (_serves(previous) or bool(preferred and preferred.failure))
+    if previous.failure or wanted.sources.get(previous.number) != previous.source:  # broken, or deleted
+        return False
+    return _serves(previous) or bool(preferred and preferred.failure)
 
 
 def _serves(version: VersionStatus) -> bool:

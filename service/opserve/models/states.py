@@ -31,7 +31,6 @@ NEXT_STATES = {
     State.REMOVED: set(),
 }
 TAKES_REQUESTS = (State.SERVING, State.RELOADING)
-IS_LOADING = (State.LOADING, State.RELOADING)
 
 
 class Mode(Enum):
@@ -57,7 +56,7 @@ class VersionStatus:
     number: int
     source: Source
     settings: ModelSettings
-    configured: Mapping[str, Any]  # the settings that its folder gave, when it last held these files
+    folder_settings: Mapping[str, Any]  # the settings that its folder gave, when it last held these files
     state: State = State.IDLE
     failure: Failure | None = None  # kept until a load succeeds
     tried_settings: ModelSettings | None = None  # of its last load
@@ -70,16 +69,17 @@ class VersionStatus:
 
 
 @dataclass(frozen=True)
-class Routes:
+class Routing:
     """Which versions requests reach, by their ids."""
 
     by_number: Mapping[int, int] = field(default_factory=dict)
     default: int | None = None
     error: str | None = None  # why they are not the wanted ones
+    needed: frozenset[int] = frozenset()  # to be loaded, though no request may have asked for them
 
 
 @dataclass(frozen=True)
 class ModelStatus:
     versions: Mapping[int, VersionStatus]  # by id, oldest first
-    routes: Routes
+    routing: Routing
     mode: Mode

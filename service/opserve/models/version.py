@@ -53,11 +53,11 @@ class Version:
         self.files = VersionFiles(context.files, name, number, source)
         self.triton = source.triton if isinstance(source, FolderSource) else None
         self.settings = ModelSettings()
-        self.configured: Mapping[str, Any] = {}
+        self.folder_settings: Mapping[str, Any] = {}
         self.tried_settings: ModelSettings | None = None
         self.statistics = Statistics()
         self.runner: Runner | None = None  # while it takes requests
-        self.interface: Interface  # likewise
+        self.interface: Interface  # while it has a runner
         self.waiting_requests = 0  # for it to load
         self.stopped_at = -math.inf  # when it last lost its runner
         self.timings_unavailable: str | None = None
@@ -85,7 +85,7 @@ class Version:
             self.number,
             self.source,
             self.settings,
-            self.configured,
+            self.folder_settings,
             self.state,
             self.failure,
             self.tried_settings,
@@ -116,11 +116,11 @@ class Version:
 
     # The transitions.
 
-    def configure(self, settings: ModelSettings, configured: Mapping[str, Any]) -> None:
-        self.settings, self.configured = settings, configured
+    def configure(self, settings: ModelSettings, folder_settings: Mapping[str, Any]) -> None:
+        self.settings, self.folder_settings = settings, folder_settings
         self._use_settings()
 
-    def load(self) -> None:
+    def start_loading(self) -> None:
         self._become(State.RELOADING if self.runner else State.LOADING)
         self.tried_settings = self.settings
         self._load = asyncio.create_task(self._try_launch(self.settings))

@@ -26,20 +26,20 @@ class Wanted:
     in_folder: bool
     sources: Mapping[int, Source]
     default: int | None
-    configured: Mapping[str, Any]  # the settings from config.pbtxt and label files
+    folder_settings: Mapping[str, Any]  # the settings from config.pbtxt and label files
     stored: Mapping[str, Any]
     error: str | None = None  # why the folder is of no use
 
-    def settings_over(self, configured: Mapping[str, Any]) -> ModelSettings:
+    def settings_over(self, folder_settings: Mapping[str, Any]) -> ModelSettings:
         """Stored settings win over those of a folder."""
-        return self._settings if configured == self.configured else self._parse(configured)
+        return self._settings if folder_settings == self.folder_settings else self._parse(folder_settings)
 
     @cached_property
     def _settings(self) -> ModelSettings:
-        return self._parse(self.configured)
+        return self._parse(self.folder_settings)
 
-    def _parse(self, configured: Mapping[str, Any]) -> ModelSettings:
-        return ModelSettings.parse(ModelSettings.understood({**configured, **self.stored}))
+    def _parse(self, folder_settings: Mapping[str, Any]) -> ModelSettings:
+        return ModelSettings.parse(ModelSettings.understood({**folder_settings, **self.stored}))
 
 
 def is_spec(source: Source) -> bool:

@@ -43,7 +43,7 @@ class Watcher:
                 first_look.set()
 
         background.repeat(POLL_SECONDS, poll_store, first=0)
-        with background.surviving():
+        with background.logging_errors():
             await self.scan_folders()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(first_look.wait(), _FIRST_ANSWER_SECONDS)
@@ -89,7 +89,7 @@ class Watcher:
         names, is_late = [*sorted(self.in_folders), *self._most_recent()], not self._store_answered.is_set()
         self._reconciler.preload(names)
         for name in names:
-            await self._reconciler.settled(name)
+            await self._reconciler.loaded(name)
         self.ready = True
         log.info("Ready. Models: %d.", len(self._reconciler.models))
         if is_late:

@@ -150,7 +150,7 @@ class Supervisor:
         default_memory = max(self._memory // 2, 3 * size + (512 << 20))
         memory = settings.memory_mb << 20 if settings.memory_mb else default_memory
         async with self._worker(job.most_instances) as worker:
-            report: ValidationReport = await self._converse(
+            report: ValidationReport = await self._run_job(
                 worker, Assignment(job, memory, worker.scratch), size
             )
         worker.keep_instances(report.plan.instances)
@@ -159,7 +159,7 @@ class Supervisor:
     async def _do(self, job: Job, size: int = 0, resolver: Resolver | None = None) -> Any:
         async with self._worker(0) as worker:
             assignment = Assignment(job, max(self._memory // 2, 512 << 20), worker.scratch)
-            return await self._converse(worker, assignment, size, resolver)
+            return await self._run_job(worker, assignment, size, resolver)
 
     @contextlib.asynccontextmanager
     async def _worker(self, instances: int) -> AsyncIterator[Worker]:
@@ -175,7 +175,7 @@ class Supervisor:
             await asyncio.shield(worker.ended)  # or it could write to a folder that the caller removes
             raise
 
-    async def _converse(
+    async def _run_job(
         self, worker: Worker, assignment: Assignment, size: int, resolver: Resolver | None = None
     ) -> Any:
         seconds, in_trials = self._settings.load_timeout_s + size / _SLOWEST_BYTES_A_SECOND, False

@@ -1,4 +1,4 @@
-"""Is where a worker starts: it takes one job, does it within a memory limit, and reports the result."""
+"""Runs a worker: takes one job, does it within a memory limit, and reports the result."""
 
 import contextlib
 import logging

@@ -24,7 +24,7 @@ async def get_model(server: Server, name: str, number: Number) -> Response:
     model = await server.registry.model(name, number)
     version = model.default if number is None else model.find(number)
     if version and not version.info and not model.unloaded:  # a folder's version that has never been loaded
-        await server.registry.reconciler.load(version)
+        await server.registry.reconciler.request(version)
     return JsonResponse(describe_model(model, version))
 
 
