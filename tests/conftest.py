@@ -16,18 +16,11 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, d
 hypothesis.settings.load_profile("quick")
 
 
-@pytest.fixture(scope="session")
-def shared_server(tmp_path_factory):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """A server with default settings. Each module has its own, as a store never reuses a number."""
     with Server(tmp_path_factory.mktemp("server")) as running:
         yield running
-
-
-@pytest.fixture(scope="module")
-def server(shared_server):
-    """A server with default settings. The tests of one module see each other's models, and no others."""
-    yield shared_server
-    for model in shared_server.http.get("/models").json()["models"]:
-        shared_server.http.delete(f"/models/{model['name']}").raise_for_status()
 
 
 @pytest.fixture(scope="session")
