@@ -138,6 +138,9 @@ class ModelSettings(BaseModel):
         default=None, description="The input that allows padding."
     )
     max_queue: int = Field(default=1024, ge=1, le=2**31, description="Requests that may wait.")
+    queue_timeout_ms: int | float | None = Field(
+        default=None, gt=0, le=2**31, description="How long a request may wait for its run to begin."
+    )
     timeout_ms: int = Field(
         default=60_000, ge=1, le=2**31, description="The deadline for queue and run together."
     )

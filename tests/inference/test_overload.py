@@ -171,3 +171,10 @@ def test_one_run_that_was_held_up_refuses_nobody(faulty):
             waiting = [ask(faulty, "hiccup", 1, "timeout_ms=20000") for _ in range(200)]
             wait_for_queue(faulty, "hiccup", 200)
         assert [answer(connection) for connection in waiting] == [2] * 200
+
+
+def test_the_queue_timeout_limits_the_wait_and_not_the_run(faulty):
+    faulty.upload("brief", obedient(), instances=1, queue_timeout_ms=30, max_delay_ms=1000)
+    with held(faulty, "brief"):  # which checks that the held run is answered, long after the limit
+        reply = faulty.post("brief", {"x": [[1]]})
+    assert (reply.status_code, "queue_timeout_ms" in reply.text) == (504, True)

@@ -96,6 +96,8 @@ class Dispatcher:
             if request.deadline < self._timer_at:
                 self._wake_at(request.deadline)
         self.advance(monotonic())
+        if (limit_ms := scheduler.settings.queue_timeout_ms) and scheduler.waiting:
+            self._wake_at(requests[0].arrived + limit_ms / 1000)
 
     def cancel(self, request: Request) -> None:
         self._scheduler.cancel(request)

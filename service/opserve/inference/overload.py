@@ -68,6 +68,13 @@ def too_late(request: Request, now: float) -> OpserveError:
     )
 
 
+def waited_too_long(milliseconds: float) -> DeadlineExceeded:
+    return DeadlineExceeded(
+        f"The request waited in the queue for its limit of {milliseconds:g} ms; try again shortly, add "
+        "replicas, or raise queue_timeout_ms (default_timeout_microseconds in a config.pbtxt)."
+    )
+
+
 def deadline_exceeded(seconds: float) -> DeadlineExceeded:
     return DeadlineExceeded(
         f"The request was not answered within its deadline of {seconds * 1000:.0f} ms; "

@@ -15,7 +15,7 @@ from opserve.inference import stuck_runs
 from opserve.inference.batch_size import BatchSize
 from opserve.inference.batches import Batch
 from opserve.inference.cost import Cost
-from opserve.inference.overload import Backlog, HangUps, deadline_exceeded, too_late
+from opserve.inference.overload import Backlog, HangUps, deadline_exceeded, too_late, waited_too_long
 from opserve.inference.queue import Queue
 from opserve.inference.request import Request, Run
 from opserve.inference.splits import Split
@@ -183,6 +183,12 @@ class Scheduler:
                 earliest = min(earliest, request.deadline)
             else:
                 self._settle(request, deadline_exceeded(request.deadline - request.began))
+        if limit := self.settings.queue_timeout_ms:
+            for request in [request for request in self.queue if not request.split]:
+                if (moment := request.arrived + limit / 1000) > now:
+                    earliest = min(earliest, moment)
+                else:
+                    self._settle(request, waited_too_long(limit))
         return earliest
 
     def fail_all(self, error: OpserveError) -> None:
@@ -251,7 +257,9 @@ class Scheduler:
         first = group[0]
         if first.key is None or sum(request.rows for request in group) >= self._row_limit(first, math.inf)[0]:
             return -math.inf
-        return first.arrived + self.settings.max_delay_ms / 1000
+        # Waiting for company must not be what makes a request wait too long.
+        delay_ms = min(self.settings.max_delay_ms, (self.settings.queue_timeout_ms or math.inf) / 2)
+        return first.arrived + delay_ms / 1000
 
     def _row_limit(self, first: Request, allowed_seconds: float) -> tuple[int, float]:
         """The rows of a batch, and the measured batch size if that is what decided."""
