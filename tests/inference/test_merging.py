@@ -4,23 +4,10 @@ import numpy as np
 import pytest
 
 from support.holding import answer, ask, held, obedient, wait_for_queue
-from support.models import oracle, parse
+from support.merging import GATHER, run_together
+from support.models import parse
 from support.oip import tensor
 from support.raw_http import together
-
-GATHER = {"max_delay_ms": 150}  # long enough for a test's requests to meet
-
-
-def run_together(server, name, model, requests, **settings):
-    """Checks each answer against the oracle, and gives the rows of each request's run, or its status."""
-    server.upload(name, model, **GATHER, **settings)
-    bodies = [{"inputs": {key: array.tolist() for key, array in feeds.items()}} for feeds in requests]
-    outcomes, replies = [], together(server, f"/models/{name}/infer?timings=true", bodies)
-    for feeds, reply in zip(requests, replies, strict=True):
-        for key, expected in oracle(model, feeds).items() if reply.status == 200 else ():
-            np.testing.assert_allclose(np.ravel(reply.json()["outputs"][key]), expected.ravel(), 1e-6)
-        outcomes.append(reply.json()["timings"]["batch_rows"] if reply.status == 200 else reply.status)
-    return outcomes
 
 
 def rows(*values):
@@ -156,18 +143,3 @@ def test_instances_run_at_once(faulty):
     faulty.upload("instances", obedient(), instances=2)
     with held(faulty, "instances"):
         assert answer(ask(faulty, "instances", 4)) == 8
-
-
-def test_the_probe_catches_an_op_that_is_wrongly_declared_rowwise(faulty):
-    batching = faulty.upload("liar", obedient("MixesAlways"))["batching"]
-    assert (batching["enabled"], "probe" in batching["reason"]) == (False, True)
-
-
-def test_a_live_check_catches_what_the_probe_missed_before_anybody_is_answered(faulty):
-    assert faulty.upload("rare", obedient("MixesRarely"), **GATHER)["batching"]["enabled"]
-    assert [answer(connection) for connection in [ask(faulty, "rare", value) for value in (1, 5e5)]] == [
-        1,
-        1e6,
-    ]
-    batching = faulty.describe("rare")["batching"]
-    assert (batching["enabled"], "live request" in batching["reason"]) == (False, True)

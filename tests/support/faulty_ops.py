@@ -35,7 +35,30 @@ def MixesAlways(x):
 @opserve_ops.op(inputs=["FP32"], outputs=[{"like": 0}], rowwise=True)
 def MixesRarely(x):
     """Only on values that no probe makes up."""
-    return x + x.sum() if np.abs(x).max() > 1e5 else x
+    return x + x.sum() if ((x > 1e5) & (x < 1e6)).any() else x
+
+
+@opserve_ops.op(inputs=["FP32"], outputs=[{"like": 0}], rowwise=True)
+def LeaksNaN(x):
+    """As an interpolation that gives the next row no weight."""
+    return x + 0 * np.concatenate([x[1:], x[-1:]])
+
+
+@opserve_ops.op(inputs=["FP32"], outputs=[{"like": 0}], rowwise=True)
+def LeaksInfinity(x):
+    return np.zeros_like(x) if np.isinf(x).any() else x
+
+
+@opserve_ops.op(inputs=["FP32"], outputs=[{"like": 0}], rowwise=True)
+def LeaksExtremes(x):
+    """The shift cancels, unless it is so large that the sum loses the value."""
+    shift = np.abs(x[np.isfinite(x)]).max(initial=0).astype(np.float64)
+    return (x.astype(np.float64) + shift - shift).astype(x.dtype)
+
+
+@opserve_ops.op(inputs=["FP32"], outputs=[{"like": 0}], rowwise=True)
+def RefusesNaN(x):
+    return np.asarray_chkfinite(x)
 
 
 @opserve_ops.op(inputs=["FP32"], outputs=[{"like": 0}], rowwise=True)

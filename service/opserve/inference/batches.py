@@ -38,12 +38,15 @@ class Batch:
         return merge(self.verdict, [request.inputs for request in self.requests], self.length, join)
 
     def sample_places(self, turn: int) -> list[Place]:
-        """The members that a re-check would run alone: one from each end, since mixing may go one way."""
-        members = self.requests
-        if len(members) == 1:
+        """The rows that a live check would run alone: some from each end, since mixing may go one way."""
+        members, rows = self.requests, self.run.rows
+        if not self.is_merged:
             return []
+        if len(members) == 1:  # a part of a split request, whose answer also rests on the verdict
+            half = (rows + 1) // 2
+            return [(0, half, self.length), (half, rows, self.length)]
         depth = turn % min(len(members) // 2, 4)
         early, late = members[depth], members[-1 - depth]
         start = sum(request.rows for request in members[:depth])
-        stop = self.run.rows - sum(request.rows for request in members[len(members) - depth :])
+        stop = rows - sum(request.rows for request in members[len(members) - depth :])
         return [(start, start + early.rows, early.length), (stop - late.rows, stop, late.length)]

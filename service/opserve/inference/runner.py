@@ -164,7 +164,7 @@ class Runner:
     def change_verdict(self, verdict: Verdict) -> None:
         current = self.scheduler.verdict
         if current.enabled or current.pending:  # a refusal is final, whatever another instance reports later
-            state = "on, without padding" if verdict.enabled else "off"
+            state = "off" if not verdict.enabled else "on" if verdict.padding else "on, without padding"
             log.warning("Batching is now %s. %s", state, verdict.reason, extra=self.labels)
             self.scheduler.change_verdict(verdict)
             self.worker.send(verdict)

@@ -5,14 +5,13 @@ import os
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 import onnxruntime
 
 from opserve.codecs.values import Values
 from opserve.ipc.channel import Channel
 from opserve.ipc.mailbox import Mailbox
-from opserve.ipc.merging import Place, Verdict, cut_inputs, cut_outputs, misshapen_output
+from opserve.ipc.merging import Place, Verdict
 from opserve.ipc.messages import (
     AllowHelpers,
     RestartSampling,
@@ -23,24 +22,21 @@ from opserve.ipc.messages import (
     TrialsBegin,
 )
 from opserve.worker.busy_polling import BusyPoller
-from opserve.worker.comparison import differing_output
 from opserve.worker.helpers import Helpers
 from opserve.worker.loading import LoadedModel
-from opserve.worker.probes import FirstRequests
+from opserve.worker.probes.solos import Solo
 from opserve.worker.profiling.profiled_runs import ProfileAbandoned
 from opserve.worker.profiling.profiler import Capture
 from opserve.worker.runtime_errors import run_error
 
-_RECHECK_SHARE = 0.005  # of an instance's time
 _SHRINK_SECONDS = 5  # between runs that give the arena's unused memory back
 
 log = logging.getLogger(__name__)
 
 
 def serve(model: LoadedModel, mailboxes: list[Mailbox], channel: Channel) -> None:
-    first_requests = FirstRequests(model.session, model.report.plan.verdict)
     helpers = Helpers(model.session.runtime, model.report.plan.pool_threads - 1)
-    instances = [_Instance(model, mailbox, channel, first_requests, helpers) for mailbox in mailboxes]
+    instances = [_Instance(model, mailbox, channel, helpers) for mailbox in mailboxes]
     for instance in instances:
         threading.Thread(target=instance.serve, daemon=True).start()
     while True:
@@ -61,19 +57,16 @@ def serve(model: LoadedModel, mailboxes: list[Mailbox], channel: Channel) -> Non
 class _Instance:
     """One thread, which runs one batch at a time."""
 
-    def __init__(
-        self, model: LoadedModel, mailbox: Mailbox, channel: Channel, first: FirstRequests, helpers: Helpers
-    ) -> None:
+    def __init__(self, model: LoadedModel, mailbox: Mailbox, channel: Channel, helpers: Helpers) -> None:
         self.verdict = model.report.plan.verdict
         self._model = model
         self._mailbox = mailbox
         self._channel = channel
-        self._first_requests = first
+        self._first_requests = model.first_requests
         self._helpers = helpers
         self._number = 0
         self._stopped = -1
         self._options = onnxruntime.RunOptions()
-        self._recheck_at = 0.0
         self._shrink_at = 0.0
 
     def stop(self, number: int) -> None:
@@ -104,7 +97,7 @@ class _Instance:
         try:
             outputs, capture = self._run(inputs, names, wants_profile, started)
             seconds = time.monotonic() - started
-            due = members and started >= self._recheck_at
+            due = members and started >= self._model.live_checks.due_at
             if due and (verdict := self._recheck(inputs, outputs, members)):
                 return self._mailbox.send(RunResult(seconds, verdict), {})
             to_decide = self.verdict.pending and self._first_requests.keep(inputs)
@@ -146,23 +139,7 @@ class _Instance:
         return options
 
     def _recheck(self, inputs: Values, outputs: Values, members: Sequence[Place]) -> Verdict | None:
-        """Runs these members of a live batch alone, before anybody is answered."""
-        verdict, started = self.verdict, time.monotonic()
-        is_padded = members[0][2] > 0
-        if not (self._model.rechecks and verdict.enabled) or (is_padded and not verdict.padding):
-            return None
-        rows = len(inputs[next(iter(verdict.batched_inputs))])
-        length = inputs[verdict.padding.mask].shape[1] if is_padded and verdict.padding else 0
-        if misshapen_output(verdict, outputs, rows, length):
-            return None  # the server finds that in every batch
-        for place in members:
-            own_inputs = cut_inputs(verdict, inputs, *place)
-            solo = self._model.session.run(own_inputs, tuple(outputs), self._fresh_options(0))
-            if (name := differing_output(solo, cut_outputs(verdict, outputs, *place))) is None:
-                continue
-            if place[2] < length:
-                return replace(verdict, padding=None)
-            reason = f"Output {name!r} of a live request differed between a merged run and a solo one."
-            return replace(verdict, enabled=False, reason=reason)
-        self._recheck_at = started + (time.monotonic() - started) / _RECHECK_SHARE
-        return None
+        def run(inputs: Values, names: tuple[str, ...]) -> Values:
+            return self._model.session.run(inputs, names, self._fresh_options(0))
+
+        return self._model.live_checks.check(run, self.verdict, Solo(inputs, outputs), members)

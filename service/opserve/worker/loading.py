@@ -10,9 +10,13 @@ from opserve.ipc.channel import Channel
 from opserve.ipc.messages import LoadModel, Plan, TrialsBegin, ValidationReport
 from opserve.system.busy_polling import may_busy_poll
 from opserve.system.machine import cpu_allowance
+from opserve.worker.probes.first_requests import FirstRequests
+from opserve.worker.probes.live_checks import LiveChecks
+from opserve.worker.probes.padding import PaddingProbe
 from opserve.worker.profiling.profiler import Profiler
 from opserve.worker.session import Session, check_providers
 from opserve.worker.threads import plan_threads
+from opserve.worker.validation.categories import read_categories
 from opserve.worker.validation.checks import CheckedModel, check_model, explain_refusal
 from opserve.worker.validation.ports import complete_signature
 from opserve.worker.validation.trial import Trial, read_graph, try_out
@@ -25,7 +29,8 @@ class LoadedModel:
     session: Session
     profiler: Profiler
     report: ValidationReport
-    rechecks: bool
+    first_requests: FirstRequests
+    live_checks: LiveChecks
     has_arena: bool
     busy_polls: bool
 
@@ -42,7 +47,7 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
     if plan is None:
         verdict = read_graph(job, checked.model, signature)
         channel.send(TrialsBegin())
-        trial = try_out(job, session, signature, verdict)
+        trial = try_out(job, session, signature, verdict, read_categories(checked.model.graph, signature))
         if quick and job.threads is None and _is_typical(trial, signature):
             instances, measured_pool = plan_threads(job, trial.run_seconds)
             if measured_pool != pool_threads:
@@ -68,7 +73,9 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
     _return_freed_memory()
     has_arena = job.session_options.get("memory_arena", True)
     busy_polls = may_busy_poll(min(job.cores, cpu_allowance()))
-    return LoadedModel(session, profiler, report, job.batching == "auto", has_arena, busy_polls)
+    first_requests = FirstRequests(session, plan.verdict, PaddingProbe(job, session, signature))
+    live_checks = LiveChecks(job.batching == "auto")
+    return LoadedModel(session, profiler, report, first_requests, live_checks, has_arena, busy_polls)
 
 
 def _open(

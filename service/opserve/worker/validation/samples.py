@@ -1,7 +1,9 @@
 """Makes up input for a worker's trial runs and probes, from a signature or by varying an example."""
 
+import contextlib
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,15 +26,19 @@ _WORDS = (
 _MASK = re.compile(r"mask", re.I)
 _SEGMENTS = re.compile(r"type|segment", re.I)  # of tokens: 0 or 1
 
+# By input, and by position in its flattened row, the values that the model knows.
+Categories = Mapping[str, Mapping[int, list[Any]]]
+
 
 class Unsuitable(Exception):
     """No input can be made up for the model."""
 
 
 class Sampler:
-    def __init__(self, signature: Signature, batched: frozenset[str]) -> None:
+    def __init__(self, signature: Signature, batched: frozenset[str], categories: Categories) -> None:
         self._ports = [port for port in signature.inputs if not port.optional or port.name in batched]
         self._batched = batched
+        self._categories = categories
         self._row_names = {p.shape[0] for p in self._ports if p.shape and p.name in batched} - {None}
         self._random = np.random.default_rng(0)
 
@@ -62,7 +68,17 @@ class Sampler:
             entry = {"a" if port.key_datatype == "BYTES" else 0: self._fill(port, (), scale).item()}
             return entry if port.kind == "map" else [entry]
         array = self._fill(port, self._shape(port, rows, length), scale)
+        for position, values in self._categories.get(port.name, {}).items() if array.size else ():
+            self._choose(array.reshape(len(array) if array.ndim else 1, -1), position, values)
         return [array] if port.kind == "sequence" else array
+
+    def _choose(self, table: Array, position: int, values: list[Any]) -> None:
+        chosen = [values[index] for index in self._random.integers(len(values), size=len(table))]
+        # The model may cast the column first, from a type that cannot hold these.
+        with contextlib.suppress(ValueError, OverflowError):
+            if table.dtype.hasobject:
+                chosen = [value.decode() if isinstance(value, bytes) else str(value) for value in chosen]
+            table[:, position % table.shape[1]] = chosen
 
     def _shape(self, port: Port, rows: int, length: int) -> Shape:
         declared = (None,) if port.shape is None else port.shape

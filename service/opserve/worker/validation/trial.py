@@ -14,12 +14,13 @@ from opserve.codecs.values import Values
 from opserve.errors import OpserveError, Problem
 from opserve.ipc.merging import Verdict
 from opserve.ipc.messages import LoadModel
-from opserve.worker.probes import Solo, await_requests, probe, probe_padding
+from opserve.worker.probes.padding import PaddingProbe
+from opserve.worker.probes.rows import await_requests, probe
+from opserve.worker.probes.solos import Solo
 from opserve.worker.runtime_errors import explain_run_failure, known_cause
 from opserve.worker.session import Session
-from opserve.worker.validation.samples import Sampler, Unsuitable
+from opserve.worker.validation.samples import Categories, Sampler, Unsuitable
 
-DEFAULT_MASK = "attention_mask"
 _SLOW_RUN_SECONDS = 0.5  # a dozen such runs would hold up every start
 
 
@@ -47,9 +48,11 @@ def read_graph(job: LoadModel, model: onnx.ModelProto, signature: Signature) -> 
     return replace(verdict, enabled=True, reason=reason, batched_inputs=batched)
 
 
-def try_out(job: LoadModel, session: Session, signature: Signature, verdict: Verdict) -> Trial:
+def try_out(
+    job: LoadModel, session: Session, signature: Signature, verdict: Verdict, categories: Categories
+) -> Trial:
     trial = Trial(verdict, [])
-    sampler = Sampler(signature, verdict.batched_inputs)
+    sampler = Sampler(signature, verdict.batched_inputs, categories)
     example = _run_example(job, session, signature, trial)
     first = example or _run_made_up(job, session, sampler, trial)
     if not verdict.enabled:
@@ -60,9 +63,7 @@ def try_out(job: LoadModel, session: Session, signature: Signature, verdict: Ver
     try:
         if job.batching == "auto":
             trial.verdict = probe(session, verdict, sampler, first, example is not None)
-        if trial.verdict.enabled and job.padding_mask is not False:
-            mask = job.padding_mask or DEFAULT_MASK
-            trial.verdict = probe_padding(session, trial.verdict, sampler, first.inputs, mask)
+        trial.verdict = PaddingProbe(job, session, signature).run(trial.verdict, [first.inputs], sampler)
     except Unsuitable:
         if trial.verdict is verdict and job.batching == "auto":
             trial.verdict = await_requests(verdict)

@@ -1,0 +1,1 @@
+"""Tests in a worker whether batching changes answers, by running requests both alone and merged."""
