@@ -66,8 +66,11 @@ def _fault_among_neighbours(session: Session, verdict: Verdict, solo: Solo) -> s
 
 
 def _filled(row: Values, names: list[str], multiple: float) -> Values:
-    largest = {name: float(ml_dtypes.finfo(row[name].dtype).max) for name in names}
-    return row | {name: np.full_like(row[name], multiple * largest[name]) for name in names}
+    filled = dict(row)
+    for name in names:
+        largest = float(ml_dtypes.finfo(row[name].dtype).max)  # type: ignore[no-untyped-call]
+        filled[name] = np.full_like(row[name], multiple * largest)
+    return filled
 
 
 def _differ(verdict: Verdict, solos: Sequence[Solo]) -> bool:
