@@ -74,7 +74,8 @@ class Document {
   }
 
   Json& object(std::string_view example) const {
-    if (!root || root->kind != Json::kObject) {
+    if (!root) bad_request("invalid_json", "The body is empty; send a JSON object such as ", example, ".");
+    if (root->kind != Json::kObject) {
       bad_request("invalid_json", "The body must be a JSON object such as ", example, ".");
     }
     return *root;

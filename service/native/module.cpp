@@ -50,6 +50,25 @@ py::object write_binary_tensor(py::handle array) {
   return py::bytes().attr("join")(reply.pieces());
 }
 
+// A comment in a tensor's list first shows as a faulty element, so the cause is looked for afterwards. Only
+// the start of the body is searched, since that holds the GIL.
+template <auto kDecode>
+py::object explaining_slips(const Interface& interface, py::handle body, py::handle json_length,
+                            py::handle allocate) {
+  constexpr size_t kSearchedBytes = 64 << 10;
+  try {
+    return kDecode(interface, body, json_length, allocate);
+  } catch (Refusal& refusal) {
+    const std::string_view code = refusal.code;
+    if (code != "invalid_json" && code != "invalid_tensor") throw;
+    const size_t length = json_length.is_none() ? kSearchedBytes : integer_of(json_length);
+    const py::object start = bytes_of(Buffer(body).text().substr(0, std::min(length, kSearchedBytes)));
+    const py::object message = py::module_::import("opserve.codecs.json_errors").attr("explain_slip")(start);
+    if (!message.is_none()) refusal.message = text_of(message);
+    throw;
+  }
+}
+
 // A function's argument, as whichever of the two types its parameter has.
 struct Argument {
   PyObject* object;
@@ -85,14 +104,16 @@ PyObject* call(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return nullptr;
 }
 
-#define FUNCTION(name) \
-  {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call<name>)), METH_FASTCALL, nullptr}
+#define METHOD(name, work) \
+  {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call<work>)), METH_FASTCALL, nullptr}
+#define FUNCTION(name) METHOD(name, name)
+#define DECODER(name) METHOD(name, explaining_slips<name>)
 
 PyMethodDef functions[] = {
     FUNCTION(compile_interface), FUNCTION(check_arrays),
-    FUNCTION(decode_oip),        FUNCTION(encode_oip),
-    FUNCTION(decode_plain),      FUNCTION(encode_plain),
-    FUNCTION(decode_predict),    FUNCTION(encode_predict),
+    DECODER(decode_oip),         FUNCTION(encode_oip),
+    DECODER(decode_plain),       FUNCTION(encode_plain),
+    DECODER(decode_predict),     FUNCTION(encode_predict),
     FUNCTION(read_json_tensor),  FUNCTION(read_binary_tensor),
     FUNCTION(write_json),        FUNCTION(write_binary_tensor),
     FUNCTION(size_in_bytes),     FUNCTION(row_key),

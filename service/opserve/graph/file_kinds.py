@@ -14,7 +14,11 @@ _PYTORCH = "a PyTorch checkpoint, not an ONNX model: load it in PyTorch and call
 
 # (what the start of the file matches, code, how "The file is ..." goes on); the first match wins.
 _KINDS = (
-    (rb"\Z", "empty_file", "empty: check the path, and download or export the model again"),
+    (
+        rb"(\xef\xbb\xbf|\xff\xfe)?(\s\0?)*\Z",
+        "empty_file",
+        "empty: check the path, and download or export the model again",
+    ),
     (
         rb"version https://git-lfs",
         "git_lfs_pointer",
@@ -59,6 +63,18 @@ _KINDS = (
         rb"\x08\x01\x12.*(serving_default|tensorflow|\x05serve|Placeholder|AssignVariableOp)",
         "other_format",
         "a TensorFlow SavedModel, not an ONNX model: convert it with tf2onnx",
+    ),
+    (
+        rb"[^\0-\x08]*```",
+        "other_format",
+        "text with a Markdown code fence, not a binary ONNX model: if it holds a spec, keep only the JSON "
+        "between the lines of ```, and send it to PUT /models/NAME/spec or run `opserve build`",
+    ),
+    (
+        rb"(\xef\xbb\xbf)?\s*((//|/\*|#)[^\0-\x08]*\{\s*\"|\{\s*(//|/\*|#))",
+        "other_format",
+        "JSON with a comment, not a binary ONNX model: if it is a spec, remove the comment, "
+        "and send it to PUT /models/NAME/spec or run `opserve build`",
     ),
     (
         rb"(\xef\xbb\xbf)?\s*\{\s*[\"}]",

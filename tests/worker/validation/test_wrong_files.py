@@ -33,6 +33,7 @@ def safetensors():
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 90387606\n"
 WRONG_FILES = {
     "empty": (b"", "empty_file", "empty"),
+    "blank": (b"\xef\xbb\xbf\r\n", "empty_file", "empty"),
     "lfs": (LFS_POINTER, "git_lfs_pointer", "git lfs pull"),
     "html": (b"\n<!DOCTYPE html>\n<html><body>Sign in</body></html>", "web_page", "raw file"),
     "half": (MODEL[: len(MODEL) // 2], "truncated_model", f"{len(MODEL) // 2:,} bytes"),
@@ -43,6 +44,9 @@ WRONG_FILES = {
     "zip": (zipped({"model.onnx": MODEL}), "archive", "unpack"),
     "gzip": (gzip.compress(MODEL), "archive", "unpack"),
     "spec": (b'{"inputs": [], "nodes": []}', "other_format", "/spec"),
+    "fenced": (b'Here it is:\n```json\n{"nodes": []}\n```', "other_format", "Markdown code fence"),
+    "commented": (b'// doubles x\n{"nodes": []}', "other_format", "remove the comment"),
+    "commented-inside": (b'{ /* doubles x */ "nodes": []}', "other_format", "remove the comment"),
     "text": (b'<\n  ir_version: 10,\n  opset_import: ["" : 21]\n>', "other_format", "written as text"),
     "noise": (random.Random(1).randbytes(5000), "not_onnx", "not an ONNX model"),
 }

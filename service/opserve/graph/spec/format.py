@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from opserve.errors import InvalidModel, Problem, TooLarge, invalid_model
+from opserve.codecs.json_errors import explain_json_error
+from opserve.errors import Problem, TooLarge, invalid_model
 from opserve.graph.problems import Problems, show, suggest
 from opserve.graph.spec.schema import DEFINITIONS
 from opserve.system.limits import MAX_SPEC_BYTES
@@ -55,25 +56,10 @@ def _decode(text: bytes, make_object: Any) -> Any:
         document = json.loads(source, object_pairs_hook=make_object)
         if re.search(r"\\u[dD][89a-fA-F]", source):
             json.dumps(document, ensure_ascii=False).encode()
-    except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}"
-        raise _not_json(f"{error.msg.removesuffix(' at').lower()} at {where}") from None
-    except UnicodeDecodeError as error:
-        line = text.count(b"\n", 0, error.start) + 1
-        raise _not_json(f"line {line} is not UTF-8 text, the encoding to save it in") from None
-    except UnicodeEncodeError:
-        raise _not_json("a string holds half of a surrogate pair") from None
-    except RecursionError:
-        raise _not_json("it is nested too deeply") from None
-    except ValueError:
-        raise _not_json("a number has too many digits") from None
+    except (ValueError, RecursionError) as error:
+        message = explain_json_error("The spec", error)
+        raise invalid_model([Problem("error", "syntax_error", message, path="")]) from None
     return document
-
-
-def _not_json(reason: str) -> InvalidModel:
-    return invalid_model(
-        [Problem("error", "syntax_error", f"The spec is not valid JSON: {reason}.", path="")]
-    )
 
 
 def _report_repeated(document: Any, repeated: Mapping[int, list[str]], problems: Problems) -> None:
