@@ -1,6 +1,7 @@
 """The DecodeImage op, which turns JPEG and PNG files into pixels. Runs in a worker."""
 
 import base64
+import functools
 import io
 from typing import Annotated, Any
 
@@ -12,6 +13,19 @@ from opserve_ops.extras import import_extra
 from opserve_ops.python_ops import op
 
 _FILTERS = ("nearest", "bilinear", "bicubic", "lanczos")
+_JPEG_START = b"\xff\xd8\xff"
+_ORIENTATION_TAG = 0x0112
+_TURNS: dict[Any, str] = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+# By Pillow's name for the samples of a PNG: what it multiplies them by.
+_KEY_SCALES = {"L;2": 85, "L;4": 17, "I;16B": 1, "RGB;16B": 1}
 
 
 @op(
@@ -43,7 +57,6 @@ class DecodeImage:
         max_pixels: Annotated[int, "A larger image is refused before it is decoded."] = 64_000_000,
     ) -> None:
         self._pillow = import_extra("PIL.Image", "image", "DecodeImage")
-        self._turn_upright = import_extra("PIL.ImageOps", "image", "DecodeImage").exif_transpose
         if min(height, width) < 1 or height * width > max_pixels:
             raise OpError(f"height and width must be at least 1, and within max_pixels ({max_pixels:,})")
         if resize and resize < max(height, width):
@@ -59,29 +72,55 @@ class DecodeImage:
         pixels = np.empty((len(images), *reversed(self._size), 3), np.uint8)
         for index, text in enumerate(images):
             try:
-                pixels[index] = self._fit(self._to_rgb(self._decode(text)))
+                pixels[index] = self._fit(self._decode(_from_base64(text)))
             except OpError as error:
                 raise OpError(f"image {index} {error}") from None
         return pixels
 
-    def _decode(self, text: str) -> Any:
+    def _decode(self, data: bytes) -> Any:
+        """Upright, and in RGB."""
         too_large = OpError(f"has more than {self._max_pixels:,} pixels; scale it down")
         try:
-            image = self._pillow.open(io.BytesIO(_from_base64(text)), formats=("JPEG", "PNG"))
+            image = self._open(data)
             if image.width * image.height > self._max_pixels:
                 raise too_large
-            self._turn_upright(image, in_place=True)
+            key_alpha = self._key_alpha(image, data)
+            image.load()
         except self._pillow.DecompressionBombError:
             raise too_large from None
         except self._pillow.UnidentifiedImageError:
             raise OpError("is not a JPEG or PNG file; send the bytes of one, in base64") from None
         except (OSError, SyntaxError, ValueError) as error:  # Pillow's words for a damaged file
             raise OpError(f"is damaged: {error}") from None
-        return image
+        turn, image = _turn_of(image), self._to_rgb(image, key_alpha)
+        return image.transpose(self._pillow.Transpose[turn]) if turn else image
 
-    def _to_rgb(self, image: Any) -> Any:
+    def _open(self, data: bytes) -> Any:
+        if data.startswith(_JPEG_START):
+            return _jpeg_reader()(io.BytesIO(data))
+        return self._pillow.open(io.BytesIO(data), formats=("PNG",))
+
+    def _key_alpha(self, image: Any, data: bytes) -> Any:
+        """The alpha of a PNG in which one colour is transparent, if its samples are not of 8 bits.
+
+        Pillow would compare that colour with samples that it has already scaled to 8.
+        """
+        key, layout = image.info.get("transparency"), image.tile[0][3] if image.tile else None
+        if key is None or layout not in _KEY_SCALES:
+            return None
+        samples = np.atleast_3d(image)
+        if layout == "RGB;16B":  # Pillow keeps the high bytes, and so the low ones if told the other order
+            low = self._open(data)
+            low.tile = [low.tile[0]._replace(args="RGB;16L")]
+            samples = samples.astype(np.uint16) << 8 | np.asarray(low)
+        is_opaque = (samples != np.multiply(key, _KEY_SCALES[layout])).any(axis=2)
+        return self._pillow.fromarray(is_opaque * np.uint8(255))
+
+    def _to_rgb(self, image: Any, key_alpha: Any) -> Any:
         if image.mode == "I;16":  # converting would clip it at 255
             image = self._pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if key_alpha is not None:
+            image.putalpha(key_alpha)
         if image.has_transparency_data:
             image = self._pillow.alpha_composite(
                 self._pillow.new("RGBA", image.size, "white"), image.convert("RGBA")
@@ -101,6 +140,21 @@ class DecodeImage:
             (top + height) * image.height / full_height,
         )
         return image.resize(self._size, self._filter, box)
+
+
+@functools.cache
+def _jpeg_reader() -> Any:
+    """Pillow's own takes a photo whose EXIF resolution has the wrong type for no JPEG at all."""
+    usual = import_extra("PIL.JpegImagePlugin", "image", "DecodeImage").JpegImageFile
+    return type("JpegReader", (usual,), {"_read_dpi_from_exif": lambda _: None})
+
+
+def _turn_of(image: Any) -> str | None:
+    """Only the orientation is read. Pillow's exif_transpose also writes every tag back, and fails on some."""
+    try:
+        return _TURNS.get(image.getexif().get(_ORIENTATION_TAG))
+    except Exception:  # damaged EXIF raises many kinds, and a viewer would show the pixels as they are
+        return None
 
 
 def _from_base64(text: str) -> bytes:
