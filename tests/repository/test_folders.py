@@ -1,5 +1,6 @@
 """Which models a --models folder holds, and when a change shows."""
 
+import json
 import os
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from opserve.repository import folders, snapshot
 from opserve.repository.folders import ModelFolders
 from support.stores import write_tree
+from support.versions import ask, times_with_data
 
 
 def found(root, *paths, model_name=None):
@@ -172,3 +174,99 @@ def test_a_folder_that_cannot_be_read_for_a_while_keeps_its_models(tmp_path, mon
     monkeypatch.setattr(Path, "iterdir", fail)
     assert watched.scan(settle=False) == before
     assert "Input/output error" in caplog.text
+
+
+def mlflow_files(folder="", model="model.onnx"):
+    """What mlflow.onnx.save_model writes for a model with an input example."""
+    example = {"input_example.json": "[[1, 1]]", "serving_input_example.json": '{"inputs": [[1, 1]]}'}
+    others = ["MLmodel", "metadata/MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt", model]
+    return {f"{folder}{name}": text for name, text in (dict.fromkeys(others, "") | example).items()}
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "number"),
+    [
+        ("", "model", 1),
+        ("iris/", "iris", 1),
+        ("iris/3/", "iris", 3),
+        ("iris/model/", "iris", 1),
+        ("iris/artifacts/", "iris", 1),
+        ("iris/3/artifacts/model/", "iris", 3),
+    ],
+)
+def test_an_mlflow_model_is_one_model(tmp_path, folder, name, number):
+    write_tree(tmp_path, mlflow_files(folder))
+    assert found(tmp_path, f"{folder}notes.json", f"{folder}code/model.json") == {
+        name: {number: f"{folder}model.onnx"}
+    }
+
+
+@pytest.mark.parametrize("folder", ["", "iris/"])
+@pytest.mark.parametrize("model", ["model.pkl", "model.json"])
+def test_an_mlflow_model_of_another_flavour_says_so(tmp_path, folder, model):
+    [error] = found(write_tree(tmp_path, mlflow_files(folder, model))).values()
+    assert "save it with mlflow.onnx" in error
+
+
+def test_mlflow_models_are_served_with_their_external_data(start_server, tmp_path):
+    data = "0b5e3f6c-8a1d-11ef-9d3a-0242ac110002"
+    alone = write_tree(tmp_path / "alone", mlflow_files() | times_with_data(2, data))
+    write_tree(tmp_path / "many/inner", mlflow_files() | times_with_data(3, f"{data}.data"))
+    server = start_server("--models", alone, "--models", tmp_path / "many", "--model-name", "iris")
+    assert [model["name"] for model in server.http.get("/models").json()["models"]] == ["inner", "iris"]
+    assert (ask(server, "iris"), ask(server, "inner")) == ((1, 2), (1, 3))
+
+
+PORT = {"name": "x", "datatype": "FP32", "shape": [1]}
+OTHER_JSON = {
+    "labels.json": json.dumps(["cat", "dog"]),
+    "words.json": json.dumps({"nodes": 7, "op": 8, "inputs": 9}),
+    "large.json": json.dumps({str(number): number for number in range(100_000)}),
+    "metrics.json": json.dumps({"accuracy": 0.9}).encode("utf-16"),
+    "request.json": json.dumps({"inputs": {"x": [1]}, "outputs": ["y"]}),
+    "v2-request.json": json.dumps({"inputs": [PORT | {"data": [1]}]}),
+    "metadata.json": json.dumps({"platform": "onnx", "inputs": [PORT], "outputs": [PORT]}),
+    "lines.json": '{"text": "a"}\n{"text": "b"}\n',
+}
+
+
+@pytest.mark.parametrize("model", ["model.onnx", "3/model.onnx"])
+def test_other_json_beside_a_model_is_no_spec(tmp_path, model):
+    write_tree(tmp_path, OTHER_JSON)
+    assert list(found(tmp_path, model, model_name="iris")) == ["iris"]
+
+
+def test_a_model_json_that_is_no_spec_does_not_hide_an_export(tmp_path):
+    write_tree(tmp_path, {"export/model.json": '{"epochs": 3}'})
+    assert found(tmp_path, "export/net.onnx") == {"export": {1: "export/net.onnx"}}
+
+
+def test_what_may_be_a_spec_is_listed_so_that_its_faults_are(tmp_path):
+    specs = {
+        "no-nodes.json": json.dumps({"inputs": [PORT], "outputs": ["x"]}),
+        "misspelt.json": json.dumps({"input": [], "node": [{"op": "Relu"}]}),
+        "wide.json": json.dumps({"nodes": []}).encode("utf-16"),
+        "half.json": '{"inputs": [',
+    }
+    assert found(write_tree(tmp_path, specs), "m.onnx").keys() == {
+        "m",
+        "no-nodes",
+        "misspelt",
+        "wide",
+        "half",
+    }
+
+
+def test_a_spec_stays_a_model_whatever_is_written_over_it(tmp_path):
+    watched = ModelFolders([write_tree(tmp_path, {"m.onnx": "", "s.json": '{"nodes": []}'})])
+    watched.scan()
+    write_tree(tmp_path, {"s.json": '{"error": "not found"}'})
+    assert watched.scan(settle=False).keys() == {"m", "s"}
+
+
+@pytest.mark.parametrize("text", ["", "\n", "\ufeff \r\n"])
+def test_an_empty_label_file_is_no_labels(tmp_path, text):
+    config = 'output { name: "y" label_filename: "labels.txt" }'
+    write_tree(tmp_path, {"m/1/model.onnx": "", "m/config.pbtxt": config, "m/labels.txt": text})
+    model = ModelFolders([tmp_path]).scan()["m"]
+    assert (model.error, model.settings.get("labels")) == (None, None)

@@ -53,9 +53,10 @@ class ModelFolders:
         self._snapshot = snapshot = Snapshot()
         models: dict[str, FolderModel] = {}
         warnings = []
+        known = {version.path for model in self._settled.values() for version in model.versions.values()}
         for folder in self._folders:
             try:
-                self._by_folder[folder] = list(find_models(snapshot, folder, self._model_name))
+                self._by_folder[folder] = list(find_models(snapshot, folder, self._model_name, known))
                 if not snapshot.is_folder(folder):
                     warnings.append(f"{folder} is not a folder: check --models.")
             except OSError as error:

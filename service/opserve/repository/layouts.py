@@ -1,7 +1,7 @@
 """Finds the models in one --models folder, by the layouts that docs/store.md lists. Runs in the server."""
 
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 from opserve.errors import InvalidModel, OpserveError
 from opserve.repository.snapshot import Snapshot
+from opserve.repository.spec_files import has_spec_name, is_other_json
 from opserve.repository.triton import TritonConfig, read_config
 from opserve.store.names import check_file_name, check_model_name
 
@@ -16,10 +17,10 @@ CONFIG = "config.pbtxt"
 _MODEL_FILES = ("model.onnx", "model.json")
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 _DATA_SUFFIXES = ("", ".bin", ".data", ".onnx_data", ".weight", ".weights")
-# What Hugging Face and MLServer keep beside a model.
-_NOT_SPECS = re.compile(
-    r"(.*_)?config|tokenizer|vocab|added_tokens|special_tokens_map|(model-)?settings|modules"
-)
+_MLFLOW_MARK = "MLmodel"
+_MLFLOW_PLACES = ("artifacts", "model", "artifacts/model")  # where a run, or its download, keeps the model
+_MLFLOW_PARTS = ("code", "metadata", "extra_files")
+_NO_ONNX_FLAVOR = "The MLflow model has no model.onnx: convert it to ONNX, and save it with mlflow.onnx."
 _MAX_CONFIG_BYTES = 1024 * 1024
 _MAX_LABEL_BYTES = 16 * 1024 * 1024
 
@@ -40,12 +41,27 @@ class FolderModel:
     error: str | None = None  # why there are no versions
 
 
-def find_models(snapshot: Snapshot, root: Path, lone_name: str | None) -> Iterator[FolderModel]:
-    """`lone_name` is for a folder that is itself one model, as KServe mounts it."""
+def find_models(
+    snapshot: Snapshot, root: Path, lone_name: str | None, known: Container[Path]
+) -> Iterator[FolderModel]:
+    """`lone_name` is for a folder that is itself one model, as KServe mounts it.
+
+    The files in `known` are models already, and stay so whatever is written over them.
+    """
     children = snapshot.children(root)
     files = [path for path in children if snapshot.is_file(path)]
-    model_files = [path for path in files if _is_model_file(path)]
     folders = [path for path in children if snapshot.is_folder(path)]
+    model_files = [path for path in files if path.suffix == ".onnx"]
+    if _is_mlflow(snapshot, root):
+        folders = [path for path in folders if path.name not in _MLFLOW_PARTS]
+        if not (model_files or folders):
+            name = lone_name or root.resolve().name
+            yield _named(FolderModel(name, error=_NO_ONNX_FLAVOR), name)
+    else:
+        named = [path for path in files if has_spec_name(path)]
+        model_files += [path for path in named if path in known or not is_other_json(snapshot, path)]
+        if not (model_files or folders):  # with nothing else to serve, they are meant as specs
+            model_files = named
     if root / CONFIG in files or (not model_files and _holds_only_versions(snapshot, folders)):
         model = _read_folder(snapshot, root, root.resolve().name)
         if model:
@@ -54,16 +70,12 @@ def find_models(snapshot: Snapshot, root: Path, lone_name: str | None) -> Iterat
             )
         return
     data = _data_by_model(model_files, files)
-    for path in sorted(model_files, key=lambda path: path.suffix != ".onnx"):
+    for path in model_files:
         name = lone_name if lone_name and len(model_files) == 1 else path.stem
         yield _named(FolderModel(name, {1: _version(snapshot, path, data[path])}), name)
     for path in folders:
         if model := _read_folder(snapshot, path, path.name.removesuffix(".onnx")):
             yield _named(model, model.name)
-
-
-def _is_model_file(path: Path) -> bool:
-    return path.suffix == ".onnx" or (path.suffix == ".json" and not _NOT_SPECS.fullmatch(path.stem))
 
 
 def _holds_only_versions(snapshot: Snapshot, folders: list[Path]) -> bool:
@@ -135,8 +147,10 @@ def _read_versions(snapshot: Snapshot, folder: Path, triton: TritonConfig | None
     found = {number: file for number, path in numbered.items() if (file := _model_in(snapshot, path, names))}
     if not found and (file := _model_in(snapshot, folder, names)):
         found = {1: file}
-    if not found and not triton and (file := _only_graph(snapshot, folder)):
+    if not triton and _may_have_own_name(snapshot, folder, found) and (file := _only_graph(snapshot, folder)):
         found = {1: file}
+    if not found and not triton and _is_mlflow(snapshot, folder):
+        raise InvalidModel(_NO_ONNX_FLAVOR)
     if not found and (triton or numbered):
         raise InvalidModel(f"The model's folder has no version: put the model at 1/{names[0]} in it.")
     chosen = triton.choose_versions(found) if triton else sorted(found)
@@ -152,8 +166,24 @@ def _read_versions(snapshot: Snapshot, folder: Path, triton: TritonConfig | None
 
 def _model_in(snapshot: Snapshot, folder: Path, names: Iterable[str]) -> Path | None:
     """Triton's model.onnx may be a folder that holds model.onnx and its weights."""
-    places = (path for name in names for path in (folder / name, folder / name / "model.onnx"))
-    return next(filter(snapshot.is_file, places), None)
+    for name in names:
+        for path in (folder / name, folder / name / "model.onnx"):
+            # MLflow saves XGBoost's own format as model.json.
+            if snapshot.is_file(path) and not (path.suffix == ".json" and _is_mlflow(snapshot, folder)):
+                return path
+    inner = (
+        folder / place / "model.onnx" for place in _MLFLOW_PLACES if _is_mlflow(snapshot, folder / place)
+    )
+    return next(filter(snapshot.is_file, inner), None)
+
+
+def _is_mlflow(snapshot: Snapshot, folder: Path) -> bool:
+    return snapshot.is_file(folder / _MLFLOW_MARK)
+
+
+def _may_have_own_name(snapshot: Snapshot, folder: Path, found: Mapping[int, Path]) -> bool:
+    """Whether to look further: there is no model yet, or only a model.json that is no spec."""
+    return not found or (found == {1: folder / "model.json"} and is_other_json(snapshot, found[1]))
 
 
 def _only_graph(snapshot: Snapshot, folder: Path) -> Path | None:
@@ -173,7 +203,8 @@ def _read_labels(snapshot: Snapshot, folder: Path, triton: TritonConfig) -> dict
         if output.label_filename:
             text = _read_text(snapshot, folder, output.label_filename, _MAX_LABEL_BYTES)
             # A blank line inside keeps its place, since a label's line number is its class.
-            labels[output.name] = [line.strip() for line in text.rstrip().split("\n")]
+            if text.strip():
+                labels[output.name] = [line.strip() for line in text.rstrip().split("\n")]
     return {"labels": labels} if labels else {}
 
 
