@@ -10,9 +10,10 @@ from opserve.errors import BadRequest, OpserveError, Problem
 _LONGEST_TEXT = 1000
 
 _STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (?:Load model from .*? failed:)?")
-# A failure inside a subgraph repeats this, from the outermost node inwards.
+# A failure inside a subgraph repeats this, from the outermost node inwards. A name may hold any character.
 _FAILED_NODE = re.compile(
-    r"Non-zero status code returned while running (?P<op>\S+) node\. Name:'(?P<node>.*?)' Status Message: "
+    r".*Non-zero status code returned while running (?P<op>.+?) node\. Name:'(?P<node>.*)' Status Message: ",
+    re.DOTALL,
 )
 _SOURCE_LINE = re.compile(r"(?<!\S)[\w./+-]+\.(?:cc|cpp|cu|h|hpp):\d+:? ")
 _BARE_FUNCTION = re.compile(r"(?:\w+|operator\(\)) (?!was false)")
@@ -61,21 +62,26 @@ def run_error(error: Exception) -> OpserveError:
 
 def explain_run_failure(error: Exception) -> Problem:
     """A failed run: the node, its op, and the runtime's reason."""
-    report = str(error)
-    node = op = None
-    if failed := list(_FAILED_NODE.finditer(report)):
-        node, op, report = failed[-1]["node"] or None, failed[-1]["op"], report[failed[-1].end() :]
+    node, op, report = _failed_node(error)
     code, reason = known_cause(error) or ("run_failed", plain_text(report))
     place = f"at node '{node}' ({op})" if node else f"at a {op} node" if op else "to run"
     return Problem("error", code, f"The model failed {place}: {reason}", node, op)
 
 
+def _failed_node(error: Exception) -> tuple[str | None, str | None, str]:
+    """The name and op of the innermost node that failed, if one did, and the rest of the report."""
+    report = str(error)
+    failed = _FAILED_NODE.match(report)
+    return (failed["node"] or None, failed["op"], report[failed.end() :]) if failed else (None, None, report)
+
+
 def known_cause(error: Exception) -> tuple[str, str] | None:
     """A code, and a reason with its remedy, where the runtime's own words would not help."""
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+    _, _, report = _failed_node(error)
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(report):
         return "out_of_memory", "it needs more memory than its worker may use: raise the `memory_mb` setting."
     for pattern, code, reason in _REMEDIES:
-        if found := pattern.search(str(error)):
+        if found := pattern.search(report):
             return code, reason.format(*found.groups())
     return None
 

@@ -47,6 +47,50 @@ def test_a_failed_run_names_the_node_and_the_reason(server, kind):
     assert not any(noise in reply.text for noise in ("::", ".h:", ".cc:", "ONNXRuntimeError", "was false"))
 
 
+ODD_NAMES = [
+    "two\nlines",
+    "ends\r\n",
+    "tab\tand\u2028break",
+    'it\'s (a), "b") c',
+    "a' Status Message: b",
+    "Unknown Category bad_alloc",
+    "é日本🙂 {0} %s \\",
+    "/tmp/a.cc:12 b",
+]
+
+
+def named(graph, name):
+    model = parse(graph)
+    model.graph.node[0].name = name
+    return model
+
+
+@pytest.mark.parametrize(("name", "shown"), [*zip(ODD_NAMES, ODD_NAMES, strict=True), ("a\0b", "a_b_0")])
+def test_a_failed_run_keeps_any_name(server, name, shown):
+    server.upload("odd", named("(float[N,M] x) => (float[N,M] y) { y = MatMul(x, x) }", name))
+    reply = server.post("odd", {"x": ROWS})
+    assert (reply.status_code, reply.json()["code"]) == (400, "run_failed")
+    assert reply.json()["error"] == f"The model failed at node '{shown}' (MatMul): MatMul dimension mismatch."
+    assert reply.json()["problems"][0]["node"] == shown
+
+
+@pytest.mark.parametrize("name", ODD_NAMES)
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "(float[2,3] x) => (float[2,3] y) { y = MatMul(x, x) }",
+        "(float[N] x) => (float[N] y) { y = Relu<slope = 1>(x) }",
+        "(string[N] x) => (string[N] y) { y = Relu(x) }",
+    ],
+    ids=["shape", "attribute", "type"],
+)
+def test_a_refusal_keeps_any_name(server, graph, name):
+    problems = server.http.post("/validate", content=named(graph, name).SerializeToString()).json()[
+        "problems"
+    ]
+    assert [problem.get("node") for problem in problems] == [name]
+
+
 def test_a_run_that_needs_too_much_memory_names_the_setting(server):
     server.upload("greedy", parse("(int64[1] n) => (float[K] y) { y = ConstantOfShape(n) }"))
     assert "memory_mb" in server.post("greedy", {"n": [2**50]}).json()["error"]

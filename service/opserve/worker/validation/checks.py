@@ -35,8 +35,15 @@ _SUPPORT_REFUSALS = {
     "wrong_opset": "No Op registered|is not a registered function/op|is deprecated",
     "no_kernel": "Could not find an implementation|Failed to find kernel",
 }
-_NAMED_NODE = re.compile(
-    r"""In Node, \("(.*?)", |[Nn]ode \((.*?)\)[ .:]|node with name '(.*)'|node:'(.*?)' ep:|Node:(\S+)"""
+# What stands before and after a node's name in the runtime's refusals.
+_AROUND_NAME = (
+    ('In Node, ("', '", '),
+    ("Node (", ")"),
+    ("node (", ")"),
+    ("node with name '", "'"),
+    ("node:'", "' ep:"),
+    ("Node:", " "),
+    ("Node:", "\n"),
 )
 
 
@@ -124,10 +131,20 @@ def _refusal(model: onnx.ModelProto, error: Exception) -> Problem:
     if isinstance(error, OpError):
         return Problem("error", "custom_op_refused", str(error))
     code, reason = known_cause(error) or ("session_refused", plain_text(str(error)))
-    found = _NAMED_NODE.search(str(error))
-    name = found[found.lastindex or 0] if found else None
-    node = next((node for node in all_nodes(model) if node.name == name), None)
+    node = _named_node(model, str(error))
     if node is None:
         return Problem("error", code, f"ONNX Runtime cannot load the model: {reason}")
     message = f"ONNX Runtime cannot load node '{node.name}' ({node.op_type}): {reason}"
     return Problem("error", code, message, node.name, node.op_type)
+
+
+def _named_node(model: onnx.ModelProto, report: str) -> onnx.NodeProto | None:
+    """The first that the report names. Only the model says where a name ends, as it may hold anything."""
+    found = [
+        (at, node)
+        for node in all_nodes(model)
+        if node.name in report
+        for before, after in _AROUND_NAME
+        if (at := f"{report}\n".find(before + node.name + after)) >= 0
+    ]
+    return min(found, key=lambda entry: (entry[0], -len(entry[1].name)))[1] if found else None

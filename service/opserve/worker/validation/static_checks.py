@@ -12,7 +12,8 @@ from opserve.worker.runtime_errors import plain_text
 _NO_FILE = "#"  # the checker looks for any other location in the working directory
 _MOST_WARNINGS = 20
 _REFUSALS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError)
-_INFERENCE_FAILURE = re.compile(r"\(op_type:(?P<op>[^,()]*), node name: (?P<node>.*?)\): ")
+_INFERENCE_FAILURE = re.compile(r"\(op_type:(?P<op>[^,()]*), node name: (?P<node>.*?)\): ", re.DOTALL)
+_INFERENCE_LINE = re.compile(rf"(?:{_INFERENCE_FAILURE.pattern}|[^\n])+", re.DOTALL)  # a name may span lines
 # Inference lacked a value or a type: it is external data, or comes from a later or a failed node.
 _UNINFORMED = re.compile(r"from external tensors|expected to have .*type|but instead is null|type was null")
 _NO_SHAPE = "an input or output has no shape, so declare one."
@@ -49,7 +50,7 @@ def _checker_warnings(serialized: bytes) -> list[Problem]:
         onnx.checker.check_model(serialized)
     except _REFUSALS as error:
         text, _, context = str(error).partition("==> Context:")
-        where = re.findall(r"(?i)name: (.*?) OpType: (\w+)", context or text)
+        where = re.findall(r"(?is)name: (.*?) OpType: (\w+)", context or text)
         node, op = where[0] if where else (None, None)
         reason = _NO_SHAPE if "Field 'shape' of 'type'" in text else plain_text(text)
         message = f"The ONNX checker objects, so other tools may refuse the model: {reason}"
@@ -59,7 +60,7 @@ def _checker_warnings(serialized: bytes) -> list[Problem]:
 
 def _inference_warnings(report: str) -> list[Problem]:
     warnings = []
-    for line in report.splitlines():
+    for line in (entry[0] for entry in _INFERENCE_LINE.finditer(report)):
         found = list(_INFERENCE_FAILURE.finditer(line))
         text = line[found[-1].end() :] if found else line
         if not text.strip() or _UNINFORMED.search(text):
