@@ -118,7 +118,7 @@ def reply(options: Namespace) -> Iterator[Figure]:
 
 
 def gzip_reply(options: Namespace) -> Iterator[Figure]:
-    return large_reply("a 30 MB JSON reply, gzip", {"Accept-Encoding": "gzip"}, options.rounds)
+    return large_reply("a 30 MB JSON reply, gzip", {"Accept-Encoding": "gzip, identity;q=0"}, options.rounds)
 
 
 def scrape(options: Namespace) -> Iterator[Figure]:

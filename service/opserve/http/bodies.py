@@ -10,6 +10,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
+from opserve.codecs.compression import Expander, request_encoding
 from opserve.errors import BadRequest, TooLarge
 from opserve.store.names import check_file_name
 from opserve.supervisor.supervisor import MODEL_FILE
@@ -61,14 +62,30 @@ async def _chunks(request: Request, limit: int, remedy: str) -> AsyncIterator[by
     too_large = TooLarge(f"The body is larger than the limit of {limit >> 20} MiB; {remedy}.")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    received = 0
+    chunks = _limited(request.stream(), limit, too_large)
+    if encoding := request_encoding(request.headers.get("content-encoding", "").encode("latin-1")):
+        chunks = _limited(_expanded(chunks, Expander(encoding)), limit, too_large)
     try:
-        async for chunk in request.stream():
-            if (received := received + len(chunk)) > limit:
-                raise too_large
+        async for chunk in chunks:
             yield chunk
     except ClientDisconnect:
         raise BadRequest("The connection closed before the body was complete; send it again.") from None
+
+
+async def _limited(chunks: AsyncIterator[bytes], limit: int, too_large: TooLarge) -> AsyncIterator[bytes]:
+    received = 0
+    async for chunk in chunks:
+        if (received := received + len(chunk)) > limit:
+            raise too_large
+        yield chunk
+
+
+async def _expanded(chunks: AsyncIterator[bytes], expander: Expander) -> AsyncIterator[bytes]:
+    async for chunk in chunks:
+        pieces = expander.feed(chunk)
+        while piece := await asyncio.to_thread(next, pieces, b""):
+            yield piece
+    expander.finish()
 
 
 class _Parts:

@@ -37,7 +37,7 @@ class Exchange:
         self.content_length, self.respond = content_length, respond
         self.body: Bytes = b""
         self.json_length: int | None = None
-        self.decompress: Callable[[Bytes], bytes] | None = None
+        self.decompress: Callable[[Bytes], Bytes] | None = None
         self.reply_encoding: str | None = None
         self.quick_bytes = LARGE_BYTES
 

@@ -53,7 +53,9 @@ class InferenceRoutes:
             exchange.json_length = _json_length(headers[b"inference-header-content-length"])
         if b"content-encoding" in headers and (sent := request_encoding(headers[b"content-encoding"])):
             exchange.decompress = partial(decompress, encoding=sent, limit=self.inference.max_body)
-        if b"accept-encoding" in headers and (wanted := reply_encoding(headers[b"accept-encoding"])):
+        if b"accept-encoding" in headers and (
+            wanted := reply_encoding(headers[b"accept-encoding"], headers.get(b"user-agent", b""))
+        ):
             exchange.compress_reply(wanted)
         return request, exchange
 
