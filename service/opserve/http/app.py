@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -52,14 +53,18 @@ class Gate:
             nonlocal status
             if message["type"] == "http.response.start":
                 status, message["headers"] = message["status"], [*message["headers"], *added]
-            await send(message)
+            if method != "HEAD":
+                await send(message)
+            elif message["type"] == "http.response.start":
+                await send(message)
+                await send({"type": "http.response.body"})  # which also stops a download that is being read
 
         try:
             query = scope["query_string"].decode("latin-1")
             if method == "POST" and await self._routes.serve(path, query, headers, receive, send):
                 return None
             self._access.check_site(headers)
-            await self.api(scope, receive, send_marked)
+            await self.api({**scope, "method": "GET"} if method == "HEAD" else scope, receive, send_marked)
         except OpserveError as error:
             if is_inference(path):
                 added.append((b"server-timing", b"decode;dur=%.3f" % (1e3 * (monotonic() - began))))
@@ -107,13 +112,23 @@ async def _bad_parameter(_: Request, error: RequestValidationError) -> Response:
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
-    headers = {"allow": "POST"} if is_inference(request.scope["path"]) else error.headers
-    if error.status_code == 404 and not headers:
+    path = request.scope["path"]
+    if error.status_code == 404 and not is_inference(path):
         return error_response(NotFound("There is no such route; /docs lists them.", code="unknown_route"))
     refusal = OpserveError(
         f"This route does not take {request.method}; /docs lists what does.", code="wrong_method"
     )
-    return JsonResponse(refusal.to_json(), 405, headers)
+    return JsonResponse(refusal.to_json(), 405, {"allow": ", ".join(sorted(_methods_of(path)))})
+
+
+def _methods_of(path: str) -> set[str]:
+    """Starlette would name only those of the first route that has this path."""
+    if is_inference(path):
+        return {"POST"}
+    routes = (route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute))
+    methods = {method for route in routes if route.path_regex.match(path) for method in route.methods or ()}
+    methods = methods or {"GET"}  # of FastAPI's own /openapi.json
+    return methods | {"HEAD"} if "GET" in methods else methods
 
 
 async def _unexpected(_: Request, error: Exception) -> Response:

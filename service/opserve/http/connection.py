@@ -6,17 +6,20 @@ which has the same checks and the same entry.
 """
 
 import math
+import re
 from collections.abc import Iterator
 from functools import partial
+from time import monotonic
 from typing import Any, ClassVar
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from opserve.codecs._compiled import add_field, add_url, begin_head, read_usual_head
 from opserve.codecs.values import Bytes
 from opserve.errors import OpserveError, Unavailable
+from opserve.http.dates import DATE_HEADERS, OPENINGS
 from opserve.http.exchange import Exchange
+from opserve.http.half_close import QUIET_SECONDS, HalfClosedTransport
 from opserve.http.inference import InferenceRoutes
 from opserve.http.large_bodies import BodyReader, IncomingBody
 from opserve.http.timeouts import MAX_HEAD_BYTES, TimeoutProtocol, head_too_large, in_turns
@@ -24,6 +27,8 @@ from opserve.inference.budget import SMALL_BYTES
 from opserve.inference.request import Request
 
 _JOINED_BYTES = 16 << 10  # a shorter body is cheaper to copy than to write by itself
+# What is answered even when all connections are taken, so that a busy server is not taken for a broken one.
+_PROBE = re.compile(rb"/(|v2/health/[^/]+|v2/models/[^/]+(/versions/[^/]+)?/ready|v1/models/[^/]+)")
 
 
 class _DirectCycle:
@@ -56,6 +61,7 @@ class Connection(TimeoutProtocol):
         self._incoming: Exchange | None = None  # whose body is arriving, if that is small
         self._large: IncomingBody | None = None  # that is arriving, if it is large
         self._turns: Iterator[list[Bytes]] | None = None  # the rest of a long reply
+        self._handed_over_at = 0.0  # the latest request that went to uvicorn
 
     def connection_lost(self, exc: Exception | None) -> None:
         request = self._request
@@ -63,6 +69,19 @@ class Connection(TimeoutProtocol):
         if request:
             self._inference.cancel(request)
         super().connection_lost(exc)
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """True keeps the connection open for the reply. Pipelined requests are read before the end is."""
+        if not self.owes_reply:
+            return False
+        self.cycle.keep_alive = False
+        self.head.clear()  # of a further request, which will never be whole
+        if not (self.cycle.response_started or self._turns):
+            now = monotonic()
+            asked_at = (self._request.began or now) if self._request else self._handed_over_at
+            stand_in: Any = HalfClosedTransport(self.transport, max(0, asked_at + QUIET_SECONDS - now))
+            self.transport = self.cycle.transport = stand_in
+        return True
 
     def data_received(self, data: bytes) -> None:
         self.bytes_moved += len(data)
@@ -148,8 +167,10 @@ class Connection(TimeoutProtocol):
         return b"%b %b HTTP/1.1\r\n%b\r\n" % (self.parser.get_method(), self.head[0], b"".join(fields))
 
     def _hand_to_uvicorn(self) -> None:
-        if self.is_surplus or sum(map(len, self.head)) > MAX_HEAD_BYTES:
-            self.refuse(error := _too_many_connections() if self.is_surplus else head_too_large())
+        has_no_room = self.is_surplus and not self._is_probe()
+        if has_no_room or sum(map(len, self.head)) > MAX_HEAD_BYTES:
+            self.in_body = False
+            self.refuse_last(error := _too_many_connections() if has_no_room else head_too_large())
             raise error  # stops the parser
         super().on_message_begin()
         self.url = self.head[0]
@@ -157,6 +178,13 @@ class Connection(TimeoutProtocol):
             super().on_header(name, value)
         self.head.clear()
         super().on_headers_complete()
+        self.cycle.default_headers, self._handed_over_at = DATE_HEADERS, monotonic()
+        if self.is_surplus:
+            self.cycle.keep_alive = False
+
+    def _is_probe(self) -> bool:
+        path = self.head[0].partition(b"?")[0]
+        return self.parser.get_method() in (b"GET", b"HEAD") and _PROBE.fullmatch(path) is not None
 
     def _respond(self, status: int, head: bytes, pieces: list[Bytes]) -> None:
         self._request = None
@@ -164,10 +192,10 @@ class Connection(TimeoutProtocol):
             head = b"connection: close\r\n" + head
         if len(pieces) == 1 and len(pieces[0]) < _JOINED_BYTES:
             if not self.transport.is_closing():
-                self.transport.write(STATUS_LINE[status] + head + pieces[0])
+                self.transport.write(OPENINGS[status] + head + pieces[0])
             self._end_reply()
         else:
-            pieces.insert(0, STATUS_LINE[status] + head)
+            pieces.insert(0, OPENINGS[status] + head)
             self.pending_bytes, self._turns = sum(map(len, pieces)), in_turns(pieces)
             self._write_turn()
 

@@ -16,12 +16,14 @@ from opserve.errors import OpserveError
 from opserve.http.app import Gate
 from opserve.http.assembly import assembled
 from opserve.http.connection import Connection
+from opserve.http.dates import keep_date
 from opserve.http.timeouts import KEEP_ALIVE_SECONDS, Limits, TimeoutProtocol
 from opserve.settings import ServerSettings
 from opserve.supervisor.fork_client import ForkClient
 from opserve.supervisor.supervisor import Supervisor
 
 _BACKLOG = 4096
+_CONNECTIONS_SHARE = 0.75  # of the open files; the rest are for workers, the store and probes
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 log = logging.getLogger(__name__)
@@ -77,7 +79,7 @@ async def _serve(settings: ServerSettings, supervisor: Supervisor) -> None:
     address, port = listener.getsockname()[:2]
     async with assembled(settings, supervisor, address) as (parts, routes):
         Connection.limits = Limits(
-            settings.max_connections, settings.client_timeout_s, parts.inference.budget
+            _most_connections(settings), settings.client_timeout_s, parts.inference.budget
         )
         Connection.routes, Connection.is_direct = routes, settings.direct_inference
         server = _Server(_configure(Gate(parts, routes), settings))
@@ -87,7 +89,17 @@ async def _serve(settings: ServerSettings, supervisor: Supervisor) -> None:
             log.warning("Uploads and changes are refused on this address until OPSERVE_ADMIN_TOKEN is set.")
         gc.freeze()  # a full collection would otherwise walk every imported module, in some request's time
         gc.set_threshold(20_000)  # requests in flight would set it off, and they make no cycles
+        keep_date()
         await server.serve([listener])
+
+
+def _most_connections(settings: ServerSettings) -> int:
+    """A server that has run out of files cannot even accept its liveness probe."""
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    most = min(settings.max_connections, int(files * _CONNECTIONS_SHARE))
+    if most < settings.max_connections:
+        log.warning("Only %d connections fit in the limit of %d open files; raise `ulimit -Hn`.", most, files)
+    return most
 
 
 def _listen(settings: ServerSettings) -> socket.socket:
@@ -118,6 +130,7 @@ def _configure(gate: Gate, settings: ServerSettings) -> uvicorn.Config:
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        date_header=False,  # uvicorn's gives the time of the request, and stands still during a shutdown
         backlog=_BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_lame_duck=settings.shutdown_delay_s,  # type: ignore[arg-type]

@@ -8,10 +8,11 @@ from time import monotonic
 from typing import Any, ClassVar
 
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from opserve.codecs.values import Bytes
 from opserve.errors import BadRequest, OpserveError, TooLarge
+from opserve.http.dates import OPENINGS
 from opserve.http.replies import error_parts
 from opserve.inference.budget import Budget
 
@@ -19,6 +20,7 @@ KEEP_ALIVE_SECONDS = 75  # longer than proxies keep theirs, so that the proxy is
 MAX_HEAD_BYTES = 64 << 10
 BYTES_A_TURN = 1 << 20  # that one connection may read or write before the event loop serves the others
 _SLOWEST_BYTES_A_SECOND = 1024
+_SURPLUS_SECONDS = 2  # in which a connection over the limit must begin its request, which may be a probe
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,17 @@ class TimeoutProtocol(HttpToolsProtocol):
         self.allowance = math.inf  # the seconds that it may still stall
         self._idle_since = monotonic() - KEEP_ALIVE_SECONDS + self.limits.stall_seconds
 
+    @property
+    def owes_reply(self) -> bool:
+        """To a request that has arrived whole."""
+        return not (self.cycle.response_complete or self.in_body)
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self)
         self.is_surplus = len(self.connections) > self.limits.connections
+        if self.is_surplus:
+            self._idle_since = monotonic() - KEEP_ALIVE_SECONDS + _SURPLUS_SECONDS
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.pending_bytes = 0
@@ -91,9 +100,17 @@ class TimeoutProtocol(HttpToolsProtocol):
         self._hold(self.pending_bytes + buffered)
 
     def send_400_response(self, msg: str) -> None:
-        self.refuse(
+        self.refuse_last(
             BadRequest("The request is not valid HTTP/1.1; check that the client uses http://, not https://.")
         )
+
+    def refuse_last(self, error: OpserveError) -> None:
+        """For a parser that has stopped. An earlier request would take the refusal for its own reply."""
+        if self.owes_reply:
+            self.cycle.keep_alive = False
+            self.head.clear()
+        else:
+            self.refuse(error)
 
     def refuse(self, error: OpserveError) -> None:
         status, headers, body = error_parts(error)
@@ -103,8 +120,10 @@ class TimeoutProtocol(HttpToolsProtocol):
             "connection": "close",
         }
         lines = "".join(f"{name}: {value}\r\n" for name, value in (fields | headers).items())
+        if self.head and self.head[0] and self.parser.get_method() == b"HEAD":
+            body = b""
         if not self.transport.is_closing():
-            self.transport.write(b"%b%b\r\n%b" % (STATUS_LINE[status], lines.encode(), body))
+            self.transport.write(b"%b%b\r\n%b" % (OPENINGS[status], lines.encode(), body))
             self.transport.close()
 
     def inspect(self, now: float, elapsed: float) -> None:
@@ -120,7 +139,7 @@ class TimeoutProtocol(HttpToolsProtocol):
         self.allowance = math.inf
         if moved or not self.cycle.response_complete:
             self._idle_since = now
-        elif now - self._idle_since > (0 if self.is_surplus else KEEP_ALIVE_SECONDS):
+        elif now - self._idle_since > KEEP_ALIVE_SECONDS:
             self.transport.close()
 
     def _awaits_client(self) -> bool:
