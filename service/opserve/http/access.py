@@ -52,8 +52,11 @@ class Access:
                 code="foreign_origin",
             )
 
+    def is_user(self, headers: Headers) -> bool:
+        return not self._api_token or _bears(headers, self._api_token) or _bears(headers, self._admin_token)
+
     def check_user(self, headers: Headers) -> None:
-        if self._api_token and not (_bears(headers, self._api_token) or _bears(headers, self._admin_token)):
+        if self._api_token and not self.is_user(headers):
             raise Unauthorized(
                 "Send the server's OPSERVE_API_TOKEN in the header `Authorization: Bearer ...`."
             )

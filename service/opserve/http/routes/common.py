@@ -44,6 +44,11 @@ async def _scratch(server: Server) -> AsyncIterator[Path]:
         yield Path(folder)
 
 
+async def _is_user(request: Request, server: Server) -> bool:
+    return server.access.is_user(dict(request.headers.raw))
+
+
+IsUser = Annotated[bool, Depends(_is_user)]  # for a public route, which tells a user more
 Number = Annotated[int | None, Depends(_number)]
 Scratch = Annotated[Path, Depends(_scratch)]
 
