@@ -13,7 +13,7 @@ from support.oip import refusal
 from support.servers import Server
 from support.versions import times
 
-PUBLIC = re.compile(r"/|/v2/health/\w+|/openapi.json|/docs.*|/ui.*")
+PUBLIC = re.compile(r"/|/v2/health/\w+|/v2/models/.*/ready|/v1/models/\{name\}|/openapi.json|/docs.*|/ui.*")
 INFERENCE = re.compile(r".*(/infer|:predict|sharedmemory.*)")
 DOWNLOAD = re.compile(r"/models/.*/(onnx|spec|files/.*)")
 X = {"inputs": {"x": [[1, 2]]}}
@@ -31,6 +31,7 @@ def routes(server):
     for route in declared:
         assert isinstance(route, APIRoute)
         found |= {(method, route.path) for method in route.methods}
+    found |= {("HEAD", path) for method, path in found if method == "GET"}
     for method, path in sorted(found):
         changes = (method not in ("GET", "HEAD") and not INFERENCE.fullmatch(path)) or DOWNLOAD.fullmatch(
             path
