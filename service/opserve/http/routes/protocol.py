@@ -1,10 +1,11 @@
 """Has the server's Open Inference Protocol routes for health, metadata, configuration and statistics."""
 
+import contextlib
 from importlib import metadata
 
 from starlette.responses import Response
 
-from opserve.errors import BadRequest, Unavailable
+from opserve.errors import BadRequest, NotFound, Unavailable
 from opserve.http.descriptions import (
     SERVING_STATES,
     error_of,
@@ -15,6 +16,7 @@ from opserve.http.descriptions import (
 )
 from opserve.http.replies import JsonResponse, error_parts
 from opserve.http.routes.common import (
+    IsUser,
     Number,
     Parts,
     Server,
@@ -43,13 +45,11 @@ async def alive() -> Response:
     return JsonResponse({"status": "alive"})
 
 
-@public.head("/v2/health/live", include_in_schema=False)
 @public.get("/v2/health/live")
 async def server_live() -> Response:
     return JsonResponse({"live": True})
 
 
-@public.head("/v2/health/ready", include_in_schema=False)
 @public.get("/v2/health/ready")
 async def server_ready(server: Server) -> Response:
     """Ready once the models found at the start have loaded or failed, and until it is told to stop."""
@@ -94,9 +94,23 @@ async def model_config(server: Server, name: str, number: Number) -> Response:
     return JsonResponse(oip_config(*await _described(server, name, number)))
 
 
-@user.get("/v1/models/{name}")
-@versioned(user, "GET", "/v2/models/{name}/ready")
-async def model_ready(server: Server, name: str, number: Number) -> Response:
+@public.get("/v1/models/{name}")
+@versioned(public, "GET", "/v2/models/{name}/ready")
+async def model_ready(server: Server, name: str, number: Number, is_user: IsUser) -> Response:
+    """Needs no token, since a pod's probe has none. Only a caller with one is told why it is not ready."""
+    if is_user:
+        return await _readiness(server, name, number)
+    model = server.registry.models.get(name)  # a name that is made up must not cost a call to the store
+    if model is None or (number is not None and model.get(number) is None):
+        code = "unknown_version" if model else "unknown_model"
+        raise NotFound("There is no such model or version; a token gets the details.", code=code)
+    with contextlib.suppress(NotFound, Unavailable):
+        if (reply := await _readiness(server, name, number)).status_code == 200:
+            return reply
+    return _not_ready(f"Model {name!r} is not ready; a token gets the reason.", name=name)
+
+
+async def _readiness(server: Parts, name: str, number: int | None) -> Response:
     model = await server.registry.model(name, number)
     version = model.default if number is None else model.find(number)
     state = state_of(model, version)
