@@ -14,6 +14,8 @@ inline py::object check_array(const Port& port, py::handle value) {
     bad_request("invalid_tensor", port.title, " must hold only str.");
   }
   const auto shape = shape_of(array);
+  port.check_rank(shape.size());
+  if (holds_objects(array)) port.check_string_count(array.size());
   check_empty_shape(port.title, shape);
   return make_array(array.dtype(), port.fit({shape.begin(), shape.end()}), array.data(), array,
                     array.writeable());

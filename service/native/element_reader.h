@@ -18,8 +18,6 @@
 
 namespace opserve {
 
-inline constexpr size_t kMaxRank = 32;
-
 // Throws std::invalid_argument with a phrase that can follow the tensor's name. A string is read as its place
 // in the text, with the quotes.
 template <typename T>
@@ -77,7 +75,6 @@ class ElementReader {
   void read_list(size_t depth) {
     if (depth == shape.size()) {
       if (rank_known_) reject_ragged();
-      if (depth == kMaxRank) throw std::invalid_argument("has more than 32 dimensions");
       shape.push_back(-1);
     }
     ++at_;

@@ -7,6 +7,8 @@
 
 namespace opserve {
 
+inline constexpr size_t kMaxRank = 32;
+inline constexpr size_t kMaxStrings = 2'000'000;  // a Python string takes tens of times its text's memory
 inline constexpr intptr_t kMaxEmptyLists = 100'000;
 inline constexpr intptr_t kMaxMembers = 100'000;
 
@@ -91,6 +93,14 @@ struct Port {
   [[noreturn]] void reject_datatype(std::string_view arrived) const {
     bad_request("invalid_datatype", title, " must have the datatype ", datatype, ", but ", arrived,
                 " arrived.");
+  }
+
+  void check_rank(size_t rank) const {
+    if (rank > kMaxRank) too_large(title, " has more than ", kMaxRank, " dimensions; merge some of them.");
+  }
+
+  void check_string_count(size_t count) const {
+    if (count > kMaxStrings) too_large(title, " has more than 2,000,000 strings; split the request.");
   }
 
   void check_member_count(intptr_t count) const {

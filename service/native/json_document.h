@@ -153,9 +153,7 @@ class Document {
   }
 
   static void check_depth(int depth) {
-    if (depth > kMaxDepth) {
-      bad_request("invalid_json", "The body is not usable JSON: it is nested more than 64 levels deep.");
-    }
+    if (depth > kMaxDepth) too_large("The JSON is nested more than ", kMaxDepth, " levels deep; flatten it.");
   }
 
   void count_outline(size_t bytes) {
@@ -196,7 +194,7 @@ class Document {
     }
     const char* start = at_;
     value.kind = opening == '{' ? Json::kObject : Json::kList;
-    value.is_leaf = opening == '[' && skip_if_leaf(value);
+    value.is_leaf = opening == '[' && skip_if_leaf(value, depth);
     if (value.is_leaf) {
       count_outline(kLeafBytes);
     } else {
@@ -252,11 +250,11 @@ class Document {
 
   // False for a list whose items need nodes: one that is empty or holds an object, and the flat lists of
   // sizes and names that the formats have. A tensor may have the name of such a list.
-  bool skip_if_leaf(Json& list) {
+  bool skip_if_leaf(Json& list, int outer_depth) {
     const char* start = at_++;
     if (start < next_object_ || peek() == ']') return false;
     at_ = start;
-    const int depth = skip_list(list);
+    const int depth = skip_list(list, outer_depth);
     if (depth == 0) next_object_ = at_;  // so that no stretch of text is searched twice
     const bool names_a_short_list = list.key == "\"shape\"" || list.key == "\"outputs\"";
     return depth > (names_a_short_list ? 1 : 0);
@@ -264,7 +262,7 @@ class Document {
 
   // Counts the list's commas and gives its depth, or stops at its first object and gives 0.
   // Most of a large body passes through here, so it goes by blocks that the compiler turns into vector code.
-  int skip_list(Json& leaf) {
+  int skip_list(Json& leaf, int outer_depth) {
     constexpr ptrdiff_t kBlock = 32;
     for (int depth = 0, deepest = 0; at_ < end_;) {
       const char* stop = end_ - at_ > kBlock ? at_ + kBlock : end_;
@@ -277,7 +275,7 @@ class Document {
         if (c == '{') return 0;
         ++at_;
         leaf.commas += c == ',';
-        if (c == '[' && ++depth > deepest) check_depth(deepest = depth);
+        if (c == '[' && ++depth > deepest) check_depth(outer_depth + (deepest = depth));
         if (c == ']' && --depth == 0) return deepest;
       }
       for (; end_ - at_ >= kBlock; at_ += kBlock) {

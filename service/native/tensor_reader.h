@@ -6,8 +6,6 @@
 
 namespace opserve {
 
-inline constexpr size_t kMaxStrings =
-    2'000'000;  // a Python string takes tens of times the memory of its text
 inline constexpr size_t kLargeTensorBytes = 256 << 10;
 
 // Elements in row-major order, with the shape that they arrived in.
@@ -23,10 +21,6 @@ struct Tensor {
     return {array.dtype(), array, array.data(), std::move(shape)};
   }
 };
-
-inline void check_string_count(const Port& port, size_t count) {
-  if (count > kMaxStrings) too_large(port.title, " has more than 2,000,000 strings; split the request.");
-}
 
 // `make` gives the string of each index in turn.
 template <typename Make>
@@ -97,6 +91,7 @@ class JsonTensorReader {
     });
     if (!is_uniform) bad_request("invalid_shape", port_.title, " must have one shape in all instances.");
     if (stacked) shape.insert(shape.begin(), values_.size());
+    port_.check_rank(shape.size());
     return shape;
   }
 
@@ -129,7 +124,7 @@ class JsonTensorReader {
   }
 
   Tensor read_strings(bool stacked) const {
-    for (const Json* value : values_) check_string_count(port_, value->commas + 1);
+    port_.check_string_count(room_);
     std::vector<std::string_view> places;
     without_gil_if_long(text_bytes_, [&] { places.resize(room_); });
     return string_tensor(port_, read_elements(places.data(), stacked), [&](size_t index) {
@@ -147,7 +142,7 @@ inline Tensor read_binary_strings(const Port& port, const Shape& shape, std::str
     bad_request("invalid_tensor", "The ", size, " bytes of input ", port.shown, " are not the ", count,
                 " strings of its shape, each after its 4-byte length.");
   };
-  check_string_count(port, count);
+  port.check_string_count(count);
   if (size / sizeof(uint32_t) < count) reject();  // before a short body makes a long array
   Tensor tensor = string_tensor(port, shape, [&](size_t index) {
     uint32_t length = 0;

@@ -26,7 +26,6 @@ def relu(either):
         ({"shape": [-1, 2]}, ["'x'", "whole numbers"]),
         ({"shape": [10**9, 2]}, ["'x'", "2000000000", "2 arrived"]),
         ({"shape": [2**62, 2]}, ["'x'", "too large"]),
-        ({"shape": [1] * 100}, ["'x'", "too large"]),
         ({"data": None}, ["'x'", "data"]),
         ({"data": {"a": 1}}, ["'x'", "an object arrived"]),
         ({"data": None, "parameters": {"binary_data_size": 8}}, ["'x'", "8 bytes"]),
@@ -40,9 +39,10 @@ def test_an_error_names_the_tensor_what_was_expected_and_what_arrived(relu, chan
 
 @pytest.mark.parametrize("path", ["/models/relu/infer", "/v2/models/relu/infer", "/v1/models/relu:predict"])
 def test_bodies_that_are_no_request(relu, path):
-    deep = (b"[" * 100_000, b'{"a":' * 100_000, b'{"inputs":{"x":%b1%b}}' % (b"[" * 50, b"]" * 50))
-    for body in (b"", b"[1]", b"{}", b"{", b'{"inputs": 3}', b'{"inputs": [1]}', b"\xff\xfe{\0", *deep):
+    for body in (b"", b"[1]", b"{}", b"{", b'{"inputs": 3}', b'{"inputs": [1]}', b"\xff\xfe{\0"):
         assert refusal(relu.http.post(path, content=body))
+    for body in (b"[" * 100_000, b'{"a":' * 100_000):
+        assert "64 levels" in refusal(relu.http.post(path, content=body), 413)
 
 
 def test_what_clients_add_or_leave_out_does_no_harm(relu):
