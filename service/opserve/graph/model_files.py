@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 import onnx
 from google.protobuf.message import DecodeError
 
-from opserve.errors import InvalidModel, Problem, TooLarge, invalid_model
+from opserve.errors import InvalidModel, Problem, TooLarge, Unavailable, invalid_model
 from opserve.graph.file_kinds import identify
 from opserve.graph.traversal import all_tensors
 
@@ -86,7 +86,7 @@ def snapshot(source: Path, folder: Path) -> list[Path]:
     Links are followed. What is broken or missing is left for `check_model` to report.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, folder / MODEL_FILE)
+    _copy_at_rest(source, folder / MODEL_FILE)
     try:
         model = read_model(folder / MODEL_FILE)
     except InvalidModel:
@@ -95,9 +95,18 @@ def snapshot(source: Path, folder: Path) -> list[Path]:
     for location in find_external_data(model, source.parent).extents:
         if (data := source.parent / location).is_file():
             (folder / location).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(data, folder / location)
+            _copy_at_rest(data, folder / location)
             copied.append(data)
     return copied
+
+
+def _copy_at_rest(source: Path, target: Path) -> None:
+    """Weights that are half old and half new would load without complaint."""
+    before = source.stat()
+    shutil.copyfile(source, target)
+    after = source.stat()
+    if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+        raise Unavailable(f"The file {source.name!r} was written to while it was read; try again.")
 
 
 def load_whole(path: Path, limit: int) -> onnx.ModelProto:

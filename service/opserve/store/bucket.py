@@ -142,6 +142,9 @@ class BucketObjects(Objects):
         with suppress(OSError):  # it only saves a download
             disk.link_files(folder, (file.path for file in files), self._cache / upload)
 
+    def local_folder(self, upload: str) -> Path:
+        return self._cache / upload
+
     def fetch_upload(self, upload: str, files: Sequence[StoredFile], *, cached: bool = True) -> Path:
         folder = self._cache / upload
         with self._cache_locks[upload], disk.explained():

@@ -136,6 +136,9 @@ class LocalObjects(Objects):
                 disk.sync(self._root / key)
             self._sync_folders(keys)
 
+    def local_folder(self, upload: str) -> Path:
+        return self._root / upload
+
     def fetch_upload(self, upload: str, files: Sequence[StoredFile], *, cached: bool = True) -> Path:
         with self._explained():
             damaged = disk.first_damaged(self._root / upload, files)

@@ -81,6 +81,10 @@ class Objects(ABC):
         """Stores the files durably."""
 
     @abstractmethod
+    def local_folder(self, upload: str) -> Path:
+        """Where `fetch_upload` gives the files."""
+
+    @abstractmethod
     def fetch_upload(self, upload: str, files: Sequence[StoredFile], *, cached: bool = True) -> Path:
         """A local folder with the files, just checked against their hashes. Raises DamagedFile."""
 

@@ -17,6 +17,7 @@ from opserve.errors import BadRequest, Conflict, NotFound, OpserveError, Unavail
 from opserve.store import disk
 from opserve.store.change_feed import ChangeFeed
 from opserve.store.entries import highest_numbers
+from opserve.store.file_watch import FileWatch
 from opserve.store.history import Entry, History
 from opserve.store.local import LocalObjects
 from opserve.store.log import ModelLog
@@ -168,6 +169,13 @@ class Store:
                 "does not match its hash: upload the model again.",
                 code="corrupt_file",
             ) from None
+
+    def fetch_and_watch(self, name: str, version: StoredVersion) -> FileWatch:
+        """As `fetch`, for a caller that must know if the files change between their check and its use."""
+        watch = FileWatch(self._objects.local_folder(_upload_key(name, version.upload)))
+        self.fetch(name, version)
+        watch.add_new_files()
+        return watch
 
     def sweep(self) -> None:
         """Clears what killed servers have left, once it is too old to belong to an upload in progress."""
