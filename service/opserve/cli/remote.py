@@ -13,6 +13,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, Trans
 from opserve.cli.options import DEFAULT_URL, Token, Url, show_problems
 from opserve.client import Client
 from opserve.codecs._compiled import write_json
+from opserve.codecs.json_errors import explain_json_error
 from opserve.errors import BadRequest
 from opserve.system.logs import printable
 
@@ -108,13 +109,22 @@ def _read_value(text: str) -> Any:
             return json.loads(sys.stdin.buffer.read())
         if text.startswith("@"):
             path = Path(text[1:])
-            return np.load(path) if path.suffix.lower() == ".npy" else json.loads(path.read_bytes())
+            return _read_array(path) if path.suffix.lower() == ".npy" else json.loads(path.read_bytes())
         return json.loads(text)
     except OSError as error:
         raise BadRequest(f"{error.filename} cannot be read ({error.strerror}); check the path.") from None
-    except (ValueError, EOFError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         source = "Standard input" if text == "@-" else text.removeprefix("@")[:80]
-        if text.startswith("@"):
-            raise BadRequest(f"{source} is not valid JSON or .npy data: {error}.") from None
-        examples = """'x=[[1, 2]]' or 'text=["a cat"]'"""
-        raise BadRequest(f"{source} is not JSON ({error}); write it as in {examples}.") from None
+        if text.startswith("@") or text.lstrip().startswith(("{", "[")):
+            raise BadRequest(explain_json_error(source, error)) from None
+        fault = f"{source} is not JSON" if text.strip() else "An input's value is empty"
+        raise BadRequest(f"""{fault}; write it as in 'x=[[1, 2]]' or 'text=["a cat"]'.""") from None
+
+
+def _read_array(path: Path) -> Any:
+    try:
+        return np.load(path)
+    except EOFError:
+        raise BadRequest(f"{path} is empty; save the array again with numpy.save.") from None
+    except ValueError as error:
+        raise BadRequest(f"{path} is not valid .npy data: {error}") from None

@@ -11,6 +11,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
 from opserve.codecs.compression import Expander, request_encoding
+from opserve.codecs.json_errors import explain_json_error
 from opserve.errors import BadRequest, TooLarge
 from opserve.store.names import check_file_name
 from opserve.supervisor.supervisor import MODEL_FILE
@@ -21,14 +22,19 @@ MAX_FILES = 4096
 _MODEL_PART = b"model"
 
 
-async def read_object(request: Request, example: str, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
-    """An empty body is an empty object."""
+async def read_object(
+    request: Request, example: str, limit: int = MAX_JSON_BYTES, *, required: bool = False
+) -> dict[str, Any]:
+    """An empty body is an empty object, unless one is `required`."""
     body = b"".join([chunk async for chunk in _chunks(request, limit, "send less")])
+    if not (required or body.strip()):
+        return {}
     try:
-        parsed = await asyncio.to_thread(json.loads, body if body.strip() else b"{}", parse_constant=str)
+        parsed = await asyncio.to_thread(json.loads, body, parse_constant=str)
         json.dumps(parsed, ensure_ascii=False).encode()  # a lone surrogate could not be stored
     except (ValueError, RecursionError) as error:
-        raise BadRequest(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+        message = await asyncio.to_thread(explain_json_error, "The body", error)
+        raise BadRequest(message, code="invalid_json") from None
     if not isinstance(parsed, dict):
         raise BadRequest(f"The body must be a JSON object such as {example}.", code="invalid_json")
     return parsed

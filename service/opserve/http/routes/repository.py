@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import Request
 from starlette.responses import Response
 
+from opserve.codecs.json_errors import explain_json_error
 from opserve.errors import BadRequest, InvalidModel
 from opserve.http.bodies import read_object
 from opserve.http.descriptions import SERVING_STATES, error_of, state_of
@@ -75,7 +76,9 @@ def _check_config(config: Any) -> None:
     """Triton's client must send one with files, so one that asks for nothing passes."""
     try:
         fields = json.loads(config or "{}").items()
-    except (AttributeError, RecursionError, TypeError, ValueError):
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(explain_json_error("The config parameter", error)) from None
+    except (AttributeError, TypeError):
         raise BadRequest("The config parameter must be a JSON object in a string.") from None
     if asked := [key for key, value in fields if key != "name" and _WHAT_WE_RUN.get(key) != value]:
         raise BadRequest(
