@@ -178,15 +178,17 @@ class OipRequest {
     for (const Json* item = list->first; item; item = item->next) {
       const auto size = item->whole_number();
       if (!size) reject();
-      shape.push_back(*size);
+      shape.push_back(std::min<uint64_t>(*size, INTPTR_MAX));
+      port.check_rank(shape.size());
       extent *= std::max<uint64_t>(*size, 1);
-      if (extent > kMaxExtent || shape.size() > kMaxRank) {
-        bad_request("invalid_shape", "The shape of input ", port.shown,
-                    " is too large for any request; give the shape of its data.");
-      }
     }
     check_empty_shape(port.title, shape);
-    return shape;
+    if (extent <= kMaxExtent) return shape;
+    if (std::ranges::count(shape, 0)) {
+      too_large(port.title, " is empty, but its other sizes multiply to more than 2^40; give smaller ones.");
+    }
+    bad_request("invalid_shape", "The shape of input ", port.shown,
+                " is too large for any request; give the shape of its data.");
   }
 
   Tensor read_data(const Port& port, const Shape& sent, const Json* data) const {
