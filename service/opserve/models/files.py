@@ -1,15 +1,17 @@
 """Gets a version's files onto the server's disk: from the store, as a copy of a folder's, or from a spec."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from opserve.errors import InvalidModel, NotFound, OpserveError
+from opserve.errors import InvalidModel, NotFound, OpserveError, Unavailable
 from opserve.models.wanted import FolderSource, Source
+from opserve.store.file_watch import FileWatch
 from opserve.store.store import Store
-from opserve.supervisor.supervisor import MODEL_FILE, Supervisor
+from opserve.supervisor.supervisor import MODEL_FILE, Loaded, Supervisor
 
 
 @dataclass(frozen=True)
@@ -27,26 +29,48 @@ class VersionFiles:
         self._context = context
         self._source: Source | None = source  # None once it is removed
         self._copy: TemporaryDirectory[str] | None = None
+        self._watch: FileWatch  # on the copy, while there is one
         self._copying = asyncio.Lock()
 
     async def path(self) -> Path:
-        """The model file, beside any external data. Nothing changes these while the version lives."""
+        """The model file, beside any external data."""
+        return (await self._fetch()).folder / MODEL_FILE
+
+    async def load(self, start: Callable[[Path], Awaitable[Loaded]]) -> Loaded:
+        """The worker that `start` gives for the model file, if no file changed while it read them."""
+        for _ in range(2):  # the second fetch mends the damage or names it
+            watch = await self._fetch()
+            with contextlib.ExitStack() as doubt:
+                loaded = await start(watch.folder / MODEL_FILE)
+                doubt.callback(loaded.worker.discard)
+                if not await asyncio.to_thread(watch.has_changed):
+                    doubt.pop_all()
+                    return loaded
+        raise Unavailable("The model's files keep changing while it loads; stop whatever writes to them.")
+
+    def remove(self) -> None:
+        self._source = None
+        self._drop_copy()
+
+    async def _fetch(self) -> FileWatch:
         if self._source and not isinstance(self._source, FolderSource):
-            return await asyncio.to_thread(self._context.store.fetch, self.name, self._source) / MODEL_FILE
+            return await asyncio.to_thread(self._context.store.fetch_and_watch, self.name, self._source)
         async with self._copying:
+            if self._copy is not None and await asyncio.to_thread(self._watch.has_changed):
+                self._drop_copy()
             if self._copy is None and isinstance(self._source, FolderSource):
                 await self._make_copy(self._source)
         if self._copy is None:
             raise NotFound(f"Version {self.number} of model {self.name!r} has been removed; try again.")
-        return Path(self._copy.name, MODEL_FILE)
+        return self._watch
 
-    def remove(self) -> None:
+    def _drop_copy(self) -> None:
         if self._copy:
             asyncio.get_running_loop().run_in_executor(None, self._copy.cleanup)
-        self._source = self._copy = None
+        self._copy = None
 
     async def _make_copy(self, source: FolderSource) -> None:
-        """Copies or builds it into a private folder, since a session keeps reading its weights' files."""
+        """Copies or builds it into a private folder, so that it can load again after its own has changed."""
         supervisor, self.inlined = self._context.supervisor, {}
         folder = await asyncio.to_thread(supervisor.temporary_folder)
         try:
@@ -54,6 +78,7 @@ class VersionFiles:
                 await supervisor.build(source.version.path, Path(folder.name), self._inline)
             else:
                 await supervisor.copy(source.version.path, Path(folder.name))
+            self._watch = await asyncio.to_thread(FileWatch, Path(folder.name))
             self._copy = folder if self._source else None
         finally:
             if self._copy is None:

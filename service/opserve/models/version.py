@@ -101,7 +101,7 @@ class Version:
         """A new worker for it, which is not yet serving. Whoever waits for it hears of any failure."""
         supervisor, options = self._context.files.supervisor, self.triton.session if self.triton else {}
         try:
-            loaded = await supervisor.load(await self.files.path(), settings, options, plan)
+            loaded = await self.files.load(lambda path: supervisor.load(path, settings, options, plan))
         except OpserveError:
             raise
         except OSError as error:

@@ -10,6 +10,7 @@ from opserve.ipc.channel import Channel
 from opserve.ipc.messages import LoadModel, Plan, TrialsBegin, ValidationReport
 from opserve.system.busy_polling import may_busy_poll
 from opserve.system.machine import cpu_allowance
+from opserve.worker.mapped_weights import detach_weights
 from opserve.worker.probes.first_requests import FirstRequests
 from opserve.worker.probes.live_checks import LiveChecks
 from opserve.worker.probes.padding import PaddingProbe
@@ -83,9 +84,11 @@ def _open(
 ) -> tuple[Session, Profiler]:
     profiler = Profiler(checked.model, job.path, scratch, renamed=checked.renamed, enabled=job.sample_timings)
     try:
-        return Session(job, checked.model, pool_threads, profiler.session_source), profiler
+        session = Session(job, checked.model, pool_threads, profiler.session_source)
     except Exception as error:  # the runtime's errors have no common base
         raise explain_refusal(checked, error) from None
+    detach_weights(job.path.parent / file for file in checked.files)
+    return session, profiler
 
 
 def _is_typical(trial: Trial, signature: Signature) -> bool:
