@@ -145,8 +145,10 @@ class Client:
     def spec(self, name: str, version: int | None = None) -> dict[str, Any]:
         return self._json("GET", _path(name, version) + "/spec")
 
-    def timings(self, name: str, version: int | None = None) -> dict[str, Any]:
-        return self._json("GET", _path(name, version) + "/timings")
+    def timings(self, name: str, version: int | None = None, *, size: str | None = None) -> dict[str, Any]:
+        """`size` is the id of one of the report's `sizes`, and leaves out the runs of all others."""
+        query = {} if size is None else {"size": size}
+        return self._json("GET", _path(name, version) + "/timings", params=query)
 
     def configure(self, name: str, /, **settings: Any) -> dict[str, Any]:
         """Changes the model's settings; None restores a default."""

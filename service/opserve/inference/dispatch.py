@@ -14,6 +14,7 @@ from opserve.errors import OpserveError
 from opserve.inference.batches import Batch
 from opserve.inference.cores import LIGHT_SECONDS, Claim, Cores
 from opserve.inference.outputs import keep_large, keep_small
+from opserve.inference.profiling_time import ProfilingTime
 from opserve.inference.request import Request
 from opserve.inference.scheduler import Scheduler
 from opserve.inference.statistics import Statistics
@@ -54,6 +55,9 @@ class Dispatcher:
         self.killed = False  # it has ended the worker itself
         self.draining = False  # the owner is to hear when no caller is left
         self.last_used = monotonic()
+        # Its own, since the runs of a worker that is being replaced must stay out of the next one's window.
+        self.timings = owner.statistics.window_for(scheduler.settings)
+        self._profiling_time = ProfilingTime(scheduler)
         self._owner = owner
         self._scheduler = scheduler
         self._plan = plan
@@ -93,6 +97,7 @@ class Dispatcher:
                 scheduler.submit(request)
             except OpserveError as error:
                 scheduler.refuse(request, error)
+            self._profiling_time.note(request)
             if request.deadline < self._timer_at:
                 self._wake_at(request.deadline)
         self.advance(monotonic())
@@ -159,7 +164,16 @@ class Dispatcher:
             self._cores.busy_loop.note_run(now)
         helpers = self._choose_helpers(instance, now) if plan.elastic and plan.pool_threads > 1 else None
         places = batch.sample_places(instance.number)
-        order = RunBatch(instance.number, batch.outputs, batch.wants_profile, places, helpers)
+        order = RunBatch(
+            instance.number,
+            batch.outputs,
+            batch.wants_profile,
+            places,
+            helpers,
+            batch.run.rows,
+            batch.size,
+            self._profiling_time.allowed(batch, now),
+        )
         try:
             instance.mailbox.send(order, batch.inputs(join_on_sending))
         except OpserveError as error:
@@ -185,7 +199,7 @@ class Dispatcher:
 
     def _hear_instance(self, instance: _Instance) -> None:
         try:
-            (seconds, failure, profile), outputs = instance.mailbox.receive(RunResult)
+            (seconds, failure, profile, is_sampled), outputs = instance.mailbox.receive(RunResult)
         except EOFError:
             self._loop.remove_reader(instance.mailbox.socket.fileno())
             self._free.clear()
@@ -196,9 +210,10 @@ class Dispatcher:
         run.ended = monotonic()
         if failure is None:
             self._owner.statistics.ran(run.rows, seconds)
+            self.timings.ran(batch, seconds, is_sampled)
             if profile:
                 run.profile = profile
-                self._owner.statistics.nodes.add(profile)
+                self.timings.add(profile)
             run.output_bytes = size_in_bytes(outputs)
             if run.output_bytes < LARGE_BYTES:
                 return self._finish(instance, seconds, keep_small(outputs))

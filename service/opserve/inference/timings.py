@@ -1,31 +1,46 @@
-"""Sums up a version's recent profiles by node and by op type, in the server."""
+"""Keeps a version's window in the server: its recent profiles, and a count of the runs between them."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping
+import time
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from opserve.ipc.run_profile import ProfiledNode, RunProfile
+from opserve.inference.batches import Batch
+from opserve.ipc.run_profile import RunProfile, SampledRun, SizeClass, Table, size_class
 
-# A window holds the latest runs that fit both of its limits, and always at least one.
+# A window holds the latest samples that fit both of its limits, and always at least one.
 WINDOW_RUNS = 256
 WINDOW_SPANS = 100_000
 TRACE_RUNS = 8
 TRACE_SPANS = 5_000
 
-Table = NDArray[np.int64]
+# Runs that were not profiled, by their size and the doubling of their time: how many, and the sums of their
+# seconds, rows and bytes.
+Tally = dict[tuple[SizeClass, int], tuple[int, float, int, int]]
+Shapes = dict[str, list[int]]
 
 
 @dataclass(frozen=True)
-class _Sample:
-    """A run in a few bytes a node."""
+class Sample:
+    """A profile in a few bytes a node."""
 
-    started: float
+    run: SampledRun
     totals: Table  # rows of (node number, executions, total time)
     durations: Table  # rows of (node number, time of one execution)
+    earlier: Tally  # since the sample before
+
+
+@dataclass(frozen=True)
+class Window:
+    """A copy, which another thread may read."""
+
+    samples: Sequence[Sample]
+    later: Tally  # since the last sample
+    descriptions: Mapping[int, bytes]  # by node number
+    shapes: Mapping[SizeClass, Shapes]  # of the first run of each size
 
 
 class NodeTimings:
@@ -33,128 +48,80 @@ class NodeTimings:
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
-        self._latest: dict[int, ProfiledNode] = {}
-        self._samples: deque[_Sample] = deque(maxlen=WINDOW_RUNS)
+        self._descriptions: dict[int, bytes] = {}
+        self._samples: deque[Sample] = deque(maxlen=WINDOW_RUNS)
+        self._tally: Tally = {}
+        self._shapes: dict[SizeClass, Shapes] = {}
         self._traced: deque[RunProfile] = deque(maxlen=TRACE_RUNS)
         self._lifetime_us: Counter[str] = Counter()
+        self._reset_at = 0.0
+
+    def ran(self, batch: Batch, seconds: float, is_sampled: bool) -> None:
+        rows, size = batch.run.rows, batch.size
+        if (kind := size_class(rows, size)) not in self._shapes:
+            self._shapes[kind] = _shapes(batch)
+        if not is_sampled:
+            key = kind, int(seconds * 1e6).bit_length()
+            count, all_seconds, all_rows, all_bytes = self._tally.get(key, (0, 0.0, 0, 0))
+            self._tally[key] = count + 1, all_seconds + seconds, all_rows + rows, all_bytes + size
 
     def add(self, profile: RunProfile) -> None:
-        numbers = [self._numbers.setdefault(node.name, len(self._numbers)) for node in profile.nodes]
-        self._latest.update(zip(numbers, profile.nodes, strict=True))
-        for node in profile.nodes:
-            self._lifetime_us[node.op] += node.total_us
-        totals = [(numbers[at], node.executions, node.total_us) for at, node in enumerate(profile.nodes)]
-        durations = [(numbers[span.node], span.own_us) for span in profile.spans]
-        self._samples.append(_Sample(profile.started, _table(totals, 3), _table(durations, 2)))
+        nodes, known = profile.nodes, self._numbers
+        for op, microseconds in zip(nodes.ops, nodes.totals[:, 1].tolist(), strict=True):
+            self._lifetime_us[op] += microseconds
+        if profile.run.clock < self._reset_at:
+            return
+        numbers = [known.setdefault(name, len(known)) for name in nodes.names]
+        self._descriptions.update(zip(numbers, nodes.descriptions, strict=True))
+        column = np.array(numbers, np.int64)
+        durations = np.column_stack((column[nodes.spans[:, 0]], nodes.spans[:, 3]))
+        self._samples.append(
+            Sample(profile.run, np.column_stack((column, nodes.totals)), durations, self._tally)
+        )
+        self._tally = {}
         self._traced.append(profile)
 
         spans = sum(len(sample.durations) for sample in self._samples)
         while spans > WINDOW_SPANS and len(self._samples) > 1:
             spans -= len(self._samples.popleft().durations)
-        while sum(len(run.spans) for run in self._traced) > TRACE_SPANS and len(self._traced) > 1:
+        while sum(len(run.nodes.spans) for run in self._traced) > TRACE_SPANS and len(self._traced) > 1:
             self._traced.popleft()
 
     def reset(self) -> None:
         """Empties the window. `seconds_by_op` is a counter, and goes on."""
-        self._samples.clear()
-        self._traced.clear()
-        self._numbers.clear()
-        self._latest.clear()
+        for held in (
+            self._samples,
+            self._tally,
+            self._traced,
+            self._numbers,
+            self._descriptions,
+            self._shapes,
+        ):
+            held.clear()
+        self._reset_at = time.monotonic()
+
+    def successor(self) -> Self:
+        """A new window, which goes on with the same counter."""
+        successor = type(self)()
+        successor._lifetime_us = self._lifetime_us
+        return successor
 
     def seconds_by_op(self) -> Mapping[str, float]:
         """The time of each op type in all the runs that were ever profiled."""
         return {op: microseconds / 1e6 for op, microseconds in self._lifetime_us.items()}
 
-    def summary(self) -> dict[str, Any]:
-        """Nodes and op types, those with the most time first."""
-        if not self._samples:
-            return {"runs": 0, "since": None, "run_us": 0.0, "nodes": [], "ops": []}
-        totals = _by_node(np.concatenate([sample.totals for sample in self._samples]))
-        durations = _by_node(np.concatenate([sample.durations for sample in self._samples]))
-        whole = sum(int(rows[:, 1].sum()) for rows in totals.values())
-        runs = len(self._samples)
+    def window(self) -> Window:
+        return Window(list(self._samples), dict(self._tally), dict(self._descriptions), dict(self._shapes))
 
-        def figures(numbers: list[int]) -> dict[str, Any]:
-            count, time = np.concatenate([totals[number] for number in numbers]).sum(axis=0).tolist()
-            each = np.sort(np.concatenate([durations[number] for number in numbers]), axis=None)
-            return {
-                "count": count,
-                "mean_us": round(time / count, 2),
-                "p50_us": _percentile(each, 50),
-                "p99_us": _percentile(each, 99),
-                "run_us": round(time / runs, 2),
-                "share": time / (whole or 1),
-            }
-
-        by_op = defaultdict(list)
-        for number in totals:
-            by_op[self._latest[number].op].append(number)
-        nodes = (_describe(self._latest[number]) | figures([number]) for number in totals)
-        ops = ({"op": op, "nodes": len(numbers)} | figures(numbers) for op, numbers in by_op.items())
-        return {
-            "runs": runs,
-            "since": self._samples[0].started,
-            "run_us": round(whole / runs, 2),
-            "nodes": _slowest_first(nodes),
-            "ops": _slowest_first(ops),
-        }
-
-    def trace(self) -> dict[str, Any]:
-        """The latest runs in Chrome's trace format: a track for each, all starting at 0 for comparison."""
-        events = [event for track, run in enumerate(self._traced, 1) for event in _trace_events(run, track)]
-        return {"traceEvents": events, "displayTimeUnit": "ms"}
+    def traced(self) -> list[RunProfile]:
+        return list(self._traced)
 
 
-def describe_run(profile: RunProfile) -> list[dict[str, Any]]:
-    """The nodes of a single run in the order that they ran, with the fields of a summary's nodes."""
-    timings = NodeTimings()
-    timings.add(profile)
-    described = {node["name"]: node for node in timings.summary()["nodes"]}
-    return [described[node.name] for node in profile.nodes]
-
-
-def _table(rows: list[Any], columns: int) -> Table:
-    return np.array(rows, np.int64).reshape(-1, columns)
-
-
-def _by_node(rows: Table) -> dict[int, Table]:
-    """The other columns, by the first."""
-    rows = rows[np.argsort(rows[:, 0], kind="stable")]
-    numbers, starts = np.unique(rows[:, 0], return_index=True)
-    return dict(zip(numbers.tolist(), np.split(rows[:, 1:], starts[1:]), strict=False))
-
-
-def _percentile(ordered: Table, percent: int) -> int:
-    """By nearest rank, so it is a time that was really measured."""
-    return int(ordered[(len(ordered) * percent - 1) // 100])
-
-
-def _slowest_first(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    return sorted(rows, key=lambda row: row["share"], reverse=True)
-
-
-def _describe(node: ProfiledNode) -> dict[str, Any]:
-    return {
-        "name": node.name,
-        "op": node.op,
-        "sources": list(node.sources),
-        "parent": node.parent,
-        "provider": node.provider,
-        "input_shapes": [list(shape) for shape in node.input_shapes],
-        "output_shapes": [list(shape) for shape in node.output_shapes],
-        "output_bytes": node.output_bytes,
-    }
-
-
-def _trace_events(run: RunProfile, track: int) -> list[dict[str, Any]]:
-    place = {"pid": 1, "tid": track}
-    whole = {"name": "run", "cat": "run", "ph": "X", "ts": 0, "dur": run.duration_us}
-    events = [
-        {"name": "thread_name", "ph": "M", "args": {"name": f"run {track}"}, **place},
-        {**whole, "args": {"started": run.started}, **place},
-    ]
-    for span in sorted(run.spans, key=lambda span: span.start_us):
-        node = run.nodes[span.node]
-        timing = {"ph": "X", "ts": span.start_us, "dur": span.duration_us}
-        events.append({"name": node.name, "cat": node.op, **timing, "args": _describe(node), **place})
-    return events
+def _shapes(batch: Batch) -> Shapes:
+    """Of the inputs that are tensors, as merged."""
+    longest = max(batch.requests, key=lambda request: request.length)
+    shapes = {name: list(value.shape) for name, value in longest.inputs.items() if hasattr(value, "shape")}
+    if len(batch.requests) > 1:
+        for name in batch.verdict.batched_inputs & shapes.keys():
+            shapes[name][0] = batch.run.rows
+    return shapes

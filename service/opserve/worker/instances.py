@@ -25,10 +25,10 @@ from opserve.worker.busy_polling import BusyPoller
 from opserve.worker.helpers import Helpers
 from opserve.worker.loading import LoadedModel
 from opserve.worker.probes.solos import Solo
-from opserve.worker.profiling.profiled_runs import ProfileAbandoned
-from opserve.worker.profiling.profiler import Capture
+from opserve.worker.profiling.sampler import RunSampler
 from opserve.worker.runtime_errors import run_error
 
+_TIDY_SECONDS = 2
 _SHRINK_SECONDS = 5  # between runs that give the arena's unused memory back
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,8 @@ log = logging.getLogger(__name__)
 
 def serve(model: LoadedModel, mailboxes: list[Mailbox], channel: Channel) -> None:
     helpers = Helpers(model.session.runtime, model.report.plan.pool_threads - 1)
-    instances = [_Instance(model, mailbox, channel, helpers) for mailbox in mailboxes]
+    sampler = RunSampler(model.profiler, model.session, channel, model.report.plan.run_seconds)
+    instances = [_Instance(model, each, channel, helpers, sampler) for each in mailboxes]
     for instance in instances:
         threading.Thread(target=instance.serve, daemon=True).start()
     while True:
@@ -46,9 +47,9 @@ def serve(model: LoadedModel, mailboxes: list[Mailbox], channel: Channel) -> Non
             case AllowHelpers(count):
                 helpers.allow(count)
             case ShareSampling(models):
-                model.profiler.share_budget(models)
+                sampler.share_budget(models)
             case RestartSampling():
-                model.profiler.restart()
+                sampler.restart()
             case Verdict() as verdict:
                 for instance in instances:
                     instance.verdict = verdict
@@ -57,17 +58,21 @@ def serve(model: LoadedModel, mailboxes: list[Mailbox], channel: Channel) -> Non
 class _Instance:
     """One thread, which runs one batch at a time."""
 
-    def __init__(self, model: LoadedModel, mailbox: Mailbox, channel: Channel, helpers: Helpers) -> None:
+    def __init__(
+        self, model: LoadedModel, mailbox: Mailbox, channel: Channel, helpers: Helpers, sampler: RunSampler
+    ) -> None:
         self.verdict = model.report.plan.verdict
         self._model = model
         self._mailbox = mailbox
         self._channel = channel
         self._first_requests = model.first_requests
         self._helpers = helpers
+        self._sampler = sampler
         self._number = 0
         self._stopped = -1
         self._options = onnxruntime.RunOptions()
         self._shrink_at = 0.0
+        self._tidy_at = 0.0
 
     def stop(self, number: int) -> None:
         """The order may still be on its way, or be done already."""
@@ -78,11 +83,18 @@ class _Instance:
 
     def serve(self) -> None:
         poller = BusyPoller(self._mailbox.socket) if self._model.busy_polls else None
+        traffic = self._sampler.traffic
         try:
             while True:
                 if poller:
                     poller.wait()
-                self._answer(*self._mailbox.receive(RunBatch))
+                order, inputs = self._mailbox.receive(RunBatch)
+                traffic.begin(self)
+                self._answer(order, inputs)
+                if traffic.end(self) >= self._tidy_at:
+                    self._tidy_at = time.monotonic() + _TIDY_SECONDS
+                    self._sampler.tidy()
+                del inputs  # or its strings would stay in memory until the next batch
         except (EOFError, ConnectionError):
             pass
         except BaseException:
@@ -90,41 +102,28 @@ class _Instance:
         os._exit(1)
 
     def _answer(self, order: RunBatch, inputs: Values) -> None:
-        self._number, names, wants_profile, members, helpers = order
+        self._number, members, helpers = order.number, order.rechecked, order.helpers
         if helpers is not None:
             self._helpers.allow(helpers)
         started = time.monotonic()
         try:
-            outputs, capture = self._run(inputs, names, wants_profile, started)
-            seconds = time.monotonic() - started
+            outputs, seconds, sample = self._sampler.run(order, inputs, self._fresh_options, started)
             due = members and started >= self._model.live_checks.due_at
             if due and (verdict := self._recheck(inputs, outputs, members)):
                 return self._mailbox.send(RunResult(seconds, verdict), {})
             to_decide = self.verdict.pending and self._first_requests.keep(inputs)
-            profile = capture.profile if capture and wants_profile else None
-            self._mailbox.send(RunResult(seconds, None, profile), outputs)
+            profile = self._sampler.read(sample) if sample and order.wants_profile else None
+            self._mailbox.send(RunResult(seconds, None, profile, sample is not None), outputs)
         except Exception as error:
             self._shrink_at, was_stopped = 0, self._stopped == self._number
             result = RunResult(time.monotonic() - started, "stopped" if was_stopped else run_error(error))
             return self._mailbox.send(result, {})
-        if capture and not wants_profile and capture.profile:
-            self._channel.send(capture.profile)
+        if sample and not order.wants_profile:
+            self._sampler.report(sample)
         if to_decide:
             self._channel.send(TrialsBegin())
             self._channel.send(self._first_requests.decide(to_decide))
         return None
-
-    def _run(
-        self, inputs: Values, names: tuple[str, ...], profile: bool, now: float
-    ) -> tuple[Values, Capture | None]:
-        session, profiler = self._model.session, self._model.profiler
-        if profiler.due(now) or profile:
-            try:
-                with profiler.capture(options := self._fresh_options(now)) as capture:
-                    return session.run(inputs, names, options), capture
-            except ProfileAbandoned:
-                pass
-        return session.run(inputs, names, self._fresh_options(now)), None
 
     def _fresh_options(self, now: float) -> onnxruntime.RunOptions:
         """Neither `terminate` nor profiling can be taken back, so no two runs share options."""

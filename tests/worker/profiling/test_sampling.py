@@ -1,5 +1,6 @@
 """Sampling is always on, takes a small share of the runs, and leaves nothing behind."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,8 @@ import pytest
 
 from opserve.inference.statistics import IDLE_WINDOWS
 from opserve.inference.timings import TRACE_RUNS, WINDOW_RUNS, WINDOW_SPANS, NodeTimings
-from opserve.ipc.run_profile import ProfiledNode, RunProfile, Span
+from opserve.inference.timings_report import summarise, trace
+from opserve.ipc.run_profile import ProfiledNodes, RunProfile, SampledRun
 from opserve.worker.profiling.profiler import Profiler
 from opserve.worker.profiling.sampling import BUDGET, FIRST_RUNS, SamplingBudget
 from opserve_ops import _bridge
@@ -106,15 +108,12 @@ def test_a_runtime_that_cannot_profile_still_runs_and_says_why(monkeypatch, tmp_
 
     monkeypatch.setattr(_bridge, "enable_profiling", refuse)
     profiler = Profiler(parse(SINE), tmp_path / "model.onnx", tmp_path)
-    options, run_options = onnxruntime.SessionOptions(), onnxruntime.RunOptions()
+    options = onnxruntime.SessionOptions()
     session = onnxruntime.InferenceSession(profiler.session_source(options), options)
     profiler.session_ready()
 
     assert "cannot profile" in profiler.unavailable
-    assert not profiler.due(time.monotonic())
-    with profiler.capture(run_options) as capture:
-        assert session.run(None, {"x": np.float32([0])}, run_options) == [0]
-    assert capture.profile is None
+    assert session.run(None, {"x": np.float32([0])}) == [0]
 
 
 @pytest.mark.parametrize("cost", [0.0005, 0.01, 0.2])
@@ -149,21 +148,24 @@ def test_profiles_that_callers_ask_for_do_not_stop_the_sampling():
 
 
 def run_of(microseconds, nodes=1):
-    profiled = tuple(
-        ProfiledNode(f"n{i}", "Op", (), None, "CPU", (), (), 0, 1, microseconds) for i in range(nodes)
+    names = tuple(f"n{at}" for at in range(nodes))
+    described = tuple(json.dumps({"name": name, "op": "Op", "group": ""}).encode() for name in names)
+    totals = np.array([(1, microseconds)] * nodes)
+    spans = np.array([(at, 0, microseconds, microseconds) for at in range(nodes)])
+    return RunProfile(
+        SampledRun(0.0, time.monotonic(), microseconds * nodes / 1e6, 1, 4, False),
+        ProfiledNodes(microseconds * nodes, names, described, ("Op",) * nodes, totals, spans),
     )
-    spans = tuple(Span(i, 0, microseconds, microseconds) for i in range(nodes))
-    return RunProfile(0.0, microseconds * nodes, profiled, spans)
 
 
 def test_the_window_holds_the_latest_runs_and_the_counter_all_of_them():
     timings, durations = NodeTimings(), np.random.default_rng(0).integers(1, 1000, 3 * WINDOW_RUNS).tolist()
     for microseconds in durations:
         timings.add(run_of(microseconds))
-    [node], latest = timings.summary()["nodes"], durations[-WINDOW_RUNS:]
+    [node], latest = summarise(timings.window())["nodes"], durations[-WINDOW_RUNS:]
     assert node["mean_us"] == pytest.approx(np.mean(latest), abs=0.01)
     assert [node["p50_us"], node["p99_us"]] == np.percentile(latest, [50, 99], method="inverted_cdf").tolist()
-    assert len({event["tid"] for event in timings.trace()["traceEvents"]}) == TRACE_RUNS
+    assert len({event["tid"] for event in trace(timings.traced())["traceEvents"]}) == TRACE_RUNS
     timings.reset()
     assert timings.seconds_by_op() == {"Op": sum(durations) / 1e6}
 
@@ -172,4 +174,4 @@ def test_the_window_of_a_large_graph_holds_fewer_runs():
     timings, run = NodeTimings(), run_of(1, nodes=WINDOW_SPANS // 20)
     for _ in range(25):
         timings.add(run)
-    assert timings.summary()["runs"] == 20
+    assert summarise(timings.window())["runs"] == 20

@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import itertools
+import resource
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,13 +16,13 @@ import onnxruntime
 
 from opserve_ops.profiling import profile_run
 
-_MOST_GROWTH = 32 << 20
-_WATCH_SECONDS = 0.01
+MOST_GROWTH = 32 << 20
+_WATCH_SECONDS = 0.004
 _ONE_NODE = '<ir_version: 10, opset_import: ["": 21]> one (bool x) => (bool y) { y = Not(x) }'
 
 
 class ProfileAbandoned(Exception):
-    """A loop's profile grew too large and the run was stopped: run it again with new, plain RunOptions."""
+    """A loop's profile took too much memory or time and the run was stopped: run it again without."""
 
 
 class ProfileFiles:
@@ -33,6 +35,7 @@ class ProfileFiles:
 
     def request(self, run_options: onnxruntime.RunOptions) -> str:
         """Switches profiling on, and returns the ticket for `take`."""
+        self._folder.mkdir(parents=True, exist_ok=True)  # a cleaner of temporary files may have been here
         prefix = f"{next(self._numbers)}-"
         profile_run(run_options, str(self._folder / prefix))
         return prefix
@@ -70,15 +73,15 @@ class PoolLog:
 
 
 @contextlib.contextmanager
-def growth_limited(run_options: onnxruntime.RunOptions) -> Iterator[None]:
-    """Stops a run whose profile fills memory: each turn of a loop adds about 2 kB for every node."""
+def growth_limited(run_options: onnxruntime.RunOptions, seconds: float) -> Iterator[None]:
+    """Stops a run that outlasts `seconds`, or whose profile, at 2 kB for each execution, fills memory."""
     finished, stopped = threading.Event(), threading.Event()
-    before = _heap_bytes()
+    before, until = _heap_bytes(), time.monotonic() + seconds
 
     def watch() -> None:
         while not finished.wait(_WATCH_SECONDS):
             growth = ctypes.c_int(_heap_bytes() - before).value
-            if growth > _MOST_GROWTH and not run_options.terminate:
+            if (growth > MOST_GROWTH or time.monotonic() > until) and not run_options.terminate:
                 stopped.set()
                 run_options.terminate = True
 
@@ -93,6 +96,13 @@ def growth_limited(run_options: onnxruntime.RunOptions) -> Iterator[None]:
     finally:
         finished.set()
         watcher.join()
+
+
+def has_room(size: int) -> bool:
+    """Whether the worker's memory limit leaves that many bytes. The runtime aborts if a profile runs out."""
+    limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    return limit == resource.RLIM_INFINITY or used + size < limit
 
 
 class _Mallinfo(ctypes.Structure):

@@ -1,11 +1,10 @@
 """Profiles single runs of the session that a worker is serving."""
 
 import contextlib
-import functools
 import logging
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
@@ -14,27 +13,32 @@ import onnxruntime
 from opserve.graph.fusions import TracedNode, trace_nodes
 from opserve.graph.outline import outline
 from opserve.graph.traversal import all_nodes, subgraphs
-from opserve.ipc.run_profile import RunProfile
-from opserve.worker.profiling.profile_reader import ProfileReader
-from opserve.worker.profiling.profiled_runs import PoolLog, ProfileAbandoned, ProfileFiles, growth_limited
-from opserve.worker.profiling.sampling import SamplingBudget
+from opserve.worker.profiling.profile_reader import ProfileReader, has_node
+from opserve.worker.profiling.profiled_runs import (
+    MOST_GROWTH,
+    PoolLog,
+    ProfileFiles,
+    growth_limited,
+    has_room,
+)
 from opserve_ops.declarations import OpError
 
 logger = logging.getLogger(__name__)
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _SWITCHED_OFF = "Op timings are switched off: start the server without OPSERVE_SAMPLE_TIMINGS=false."
+_BYTES_A_NODE = 8 << 10  # for its event, its line of the file, and what that is parsed into
+_BYTES_A_PROFILE = 2 << 20
 
 
+@dataclass
 class Capture:
-    """The profile of one run, which is parsed when it is first asked for."""
+    """The runtime's profile of one run."""
 
-    def __init__(self) -> None:
-        self.parse: Callable[[], RunProfile | None] = lambda: None
-
-    @functools.cached_property
-    def profile(self) -> RunProfile | None:
-        return self.parse()
+    started: float  # seconds since the epoch
+    clock: float  # the same moment, on the monotonic clock
+    seconds: float = 0
+    text: bytes = b""
 
 
 class Profiler:
@@ -51,13 +55,14 @@ class Profiler:
             self._source.write_bytes(model.SerializeToString())
         # The model's own file is at least as long as any weight in it, and their values do not matter.
         self._outline = outline(model, path.name)
-        self._has_loops = any(node.op_type != "If" and any(subgraphs(node)) for node in all_nodes(model))
         self._options = onnxruntime.SessionOptions()
-        self._reader = ProfileReader((), set())
-        self._reading = threading.Lock()
-        self._budget = SamplingBudget()
         self._pool_log: PoolLog | None = None
-        self._primed = False
+        self.has_loops = any(node.op_type != "If" and any(subgraphs(node)) for node in all_nodes(model))
+        self.reader = ProfileReader((), set())
+        self.nodes = 0  # that the runtime runs
+        # The first profiled node switches on the thread pool's own profiler, which crashes any unprofiled run
+        # that is under way at that moment.
+        self.is_primed = False
         self.unavailable = None if enabled else _SWITCHED_OFF
 
     def session_source(self, options: onnxruntime.SessionOptions) -> str:
@@ -71,61 +76,50 @@ class Profiler:
             self._source.unlink()
         try:
             self._files.request(onnxruntime.RunOptions())
+            if not self.unavailable:
+                self._prepare()
         except OpError as error:
             self.unavailable = str(error)
-        if self.unavailable:
-            return
-        if self._options.intra_op_num_threads != 1:
-            self._pool_log = PoolLog(self._files)
-        self._reader = ProfileReader(self._trace(), {node.name for node in all_nodes(self._outline)})
+        except Exception as error:  # a model serves without timings
+            logger.warning("The profiler could not be set up.", exc_info=error)
+            self.unavailable = "The profiler could not be set up; the server's log has the cause."
 
-    def due(self, now: float) -> bool:
-        """Whether to sample a run that starts at `now`, a reading of time.monotonic.
+    def has_room(self, extra: int = 0) -> bool:
+        """Whether the worker's memory limit leaves room for a profile, and for `extra` bytes."""
+        for_loops = 3 * MOST_GROWTH if self.has_loops else 0
+        return has_room(_BYTES_A_PROFILE + self.nodes * _BYTES_A_NODE + for_loops + extra)
 
-        Ask before every run that may overlap another. The first profiled node switches on the thread
-        pool's own profiler, which crashes any unprofiled run that is under way at that moment.
-        """
-        return (self._budget.due(now) or not self._primed) and self.unavailable is None
-
-    def share_budget(self, models: int) -> None:
-        self._budget.sharers = models
-
-    def restart(self) -> None:
-        """Samples the next runs at once, as for a new model."""
-        self._budget.restart()
-
-    @contextlib.contextmanager
-    def capture(self, run_options: onnxruntime.RunOptions) -> Iterator[Capture]:
-        """Wraps one run. `run_options` keep profiling switched on, so they serve for this run only."""
-        capture = Capture()
-        if self.unavailable:
-            yield capture
-            return
-        started, begun = time.time(), time.monotonic()
-        self._budget.spend(begun)
+    def clear_pool_log(self) -> None:
+        """Of the calling thread."""
         if self._pool_log:
             self._pool_log.clear()
+
+    @contextlib.contextmanager
+    def capture(self, run_options: onnxruntime.RunOptions, loop_seconds: float) -> Iterator[Capture]:
+        """Wraps one run. `run_options` keep profiling switched on, so they serve for this run only.
+
+        Raises ProfileAbandoned if the model has a loop, and the run outlasts `loop_seconds` or fills memory.
+        """
+        capture = Capture(time.time(), time.monotonic())
         ticket = self._files.request(run_options)
         try:
-            with growth_limited(run_options) if self._has_loops else contextlib.nullcontext():
+            with growth_limited(run_options, loop_seconds) if self.has_loops else contextlib.nullcontext():
                 yield capture
-            self._primed = True
-        except ProfileAbandoned:
-            self._primed = True
-            self._budget.record_waste(time.monotonic(), time.monotonic() - begun)
-            raise
+            self.is_primed = True
         finally:
-            text = self._files.take(ticket)
-        capture.parse = functools.partial(self._parse, text, started, time.monotonic() - begun)
+            with contextlib.suppress(OSError):
+                capture.text = self._files.take(ticket)
+            capture.seconds = time.monotonic() - capture.clock
+            self.is_primed = self.is_primed or has_node(capture.text)
 
-    def _parse(self, text: bytes, started: float, elapsed: float) -> RunProfile | None:
-        with self._reading:
-            begun = time.thread_time()
-            profile = self._reader.read(text, started)
-            if profile:
-                in_nodes = sum(node.total_us for node in profile.nodes) / 1e6
-                self._budget.record_cost(max(elapsed - in_nodes, 0) + time.thread_time() - begun)
-        return profile
+    def _prepare(self) -> None:
+        if self._options.intra_op_num_threads == 1:
+            self.is_primed = True
+        else:
+            self._pool_log = PoolLog(self._files)
+        names = {node.name for node in all_nodes(self._outline)}
+        self.reader = ProfileReader(self._trace(), names)
+        self.nodes = self.reader.known_nodes or len(names)
 
     def _trace(self) -> list[TracedNode]:
         """Optimises the outline as the runtime did the model, to learn what was fused into what.

@@ -1,5 +1,6 @@
 """Decides which of a worker's runs to profile, so that profiling takes a fixed small share of the time."""
 
+import math
 import statistics
 from collections import deque
 
@@ -9,6 +10,10 @@ FIRST_RUNS = 8
 # After a pause, the budget of this many seconds may be spent at once.
 _BURST_SECONDS = 2.0
 _FIRST_GUESS = 0.001
+
+_SECONDS_A_PROFILE = 0.001
+_SECONDS_A_NODE = 40e-6  # a guess on the high side, until it has been measured
+_NODES_TO_MEASURE = 100  # with fewer, the fixed cost is most of what there is to see
 
 
 class SamplingBudget:
@@ -33,7 +38,8 @@ class SamplingBudget:
             self._free_runs -= 1
         else:
             pause = self.sharers * self._typical_cost / BUDGET
-            self._paid_until = min(max(self._paid_until, now - _BURST_SECONDS), now) + pause
+            earliest = min(max(self._paid_until, now - _BURST_SECONDS), now)
+            self._paid_until = max(self._paid_until, earliest + pause)
 
     def record_cost(self, cost: float) -> None:
         """The median is used, so that one run that lost its core does not stop the sampling."""
@@ -44,3 +50,48 @@ class SamplingBudget:
         """A profiled run was given up, and is paid for in full."""
         self._free_runs = 0
         self._paid_until = now + cost / BUDGET
+
+
+class Novelty:
+    """Notices runs unlike any that was sampled, which the budget alone might never reach.
+
+    Runs are alike if their sizes, and their times, are within a factor of about 4.
+    """
+
+    def __init__(self) -> None:
+        self.last_seconds = math.inf
+        self.restart()
+
+    def restart(self) -> None:
+        self._sizes: set[int] = set()
+        self._times: set[int] = set()
+        self._has_new_time = False
+
+    def wants(self, size: int) -> bool:
+        return self._has_new_time or size.bit_length() >> 1 not in self._sizes
+
+    def sampled(self, size: int) -> None:
+        self._has_new_time = False
+        self._sizes.add(size.bit_length() >> 1)
+
+    def ran(self, seconds: float, *, is_sampled: bool = False) -> None:
+        """A time is known only afterwards, so a new one gets the run after it sampled."""
+        self.last_seconds = seconds
+        if (kind := int(seconds * 1e6).bit_length() >> 1) not in self._times:
+            self._times.add(kind)
+            self._has_new_time |= not is_sampled
+
+
+class Overhead:
+    """Predicts what the profiler adds to a run in which each node is executed once."""
+
+    def __init__(self, nodes: int) -> None:
+        self._nodes = nodes
+        self._per_node: deque[float] = deque([_SECONDS_A_NODE], maxlen=5)
+        self.seconds = _SECONDS_A_PROFILE + nodes * _SECONDS_A_NODE
+
+    def record(self, seconds: float, executions: int) -> None:
+        """The lower median is used, so that a few runs that lost their core do not stop the sampling."""
+        if executions >= _NODES_TO_MEASURE:
+            self._per_node.append(seconds / executions)
+            self.seconds = _SECONDS_A_PROFILE + self._nodes * statistics.median_low(self._per_node)
