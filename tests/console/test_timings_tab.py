@@ -90,6 +90,25 @@ def test_the_graph_and_the_table_share_a_selection(page, server, net):
     expect(region(page, "Selection")).to_contain_text("optimised it away")
 
 
+def test_layers_and_input_sizes(page, server):
+    graph = """(float[N, T] x) => (float[N, T] y) {
+        ["/layer.0/in/Sin"] a = Sin(x) ["/layer.0/out/Cos"] b = Cos(a) ["/layer.1/in/Sin"] c = Sin(b)
+        [last] y = Cos(c)
+    }"""
+    serve_with_timings(server, "layered", parse(graph), {"x": [[1] * 4]})
+    open_model(page, server, "layered")
+    page.get_by_label("By group").check()
+    button(page, "Group").click()
+    expect(column(page, "group")).to_have_text(["(no prefix)", "/layer.0", "/layer.1"])
+    button(page, "/layer.0").click()
+    expect(page.locator(".box.selected")).to_have_count(2)
+    expect(region(page, "Selection")).to_contain_text("2 nodes")
+
+    expect(region(page, "Input sizes")).to_be_hidden()
+    server.infer("layered", {"x": [[1] * 500] * 2})
+    expect(region(page, "Input sizes").get_by_role("rowheader")).to_have_text(["x [1, 4]", "x [2, 500]"])
+
+
 def test_timings_arrive_live_and_can_be_saved_and_reset(page, server):
     server.upload("lively", DOUBLE)
     open_model(page, server, "lively")

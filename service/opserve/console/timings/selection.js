@@ -1,7 +1,7 @@
 // What is selected, and its figures.
 //
 // The graph's boxes are the uploaded nodes. The table's rows are the nodes that the runtime ran, each of
-// which stands for the uploaded ones in its `sources`. A selection has `rows`, and one `box` or one `op` type.
+// which stands for the uploaded ones in its `sources`. A selection has `rows`, and one `box` or a `title`.
 
 import { badge, facts, h, note } from "../lib/dom.js";
 import { bytes, count, duration, percent, shape } from "../lib/format.js";
@@ -10,10 +10,11 @@ export function boxSelection({ nodes }, box) {
   return { box, rows: box.kind === "op" ? nodes.filter((node) => node.sources.includes(box.name)) : [] };
 }
 
-/** `name` is undefined for a row of the op types. */
-export function rowSelection({ nodes }, { name, op }) {
-  if (name === undefined) return { op, rows: nodes.filter((node) => node.op === op) };
-  return { rows: nodes.filter((node) => node.name === name) };
+/** A row of the op types has no `name`, and one of the groups has no `op` either. */
+export function rowSelection({ nodes }, { name, op, group }) {
+  if (name !== undefined) return { rows: nodes.filter((node) => node.name === name) };
+  if (op !== undefined) return { title: op, rows: nodes.filter((node) => node.op === op) };
+  return { title: group || "(no prefix)", rows: nodes.filter((node) => node.group === group) };
 }
 
 const heading = (name, label) => h("div", { class: "row" }, h("h2", {}, name), badge(label));
@@ -37,8 +38,8 @@ function rowView(row) {
   ];
 }
 
-export function selectionView({ rows = [], box, op } = {}) {
-  if (op) return [heading(op, count(rows.length, "node")), facts([["Time", timeOf(rows)]])];
+export function selectionView({ rows = [], box, title } = {}) {
+  if (title) return [heading(title, count(rows.length, "node")), facts([["Time", timeOf(rows)]])];
   if (rows.length) return rows.map(rowView);
   if (!box)
     return note("Choose a node in the graph or in the table to see its shapes, and what was fused into it.");

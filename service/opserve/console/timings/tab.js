@@ -2,28 +2,31 @@
 
 import { getJson, modelPath, request } from "../lib/api.js";
 import { h, note, saveFile, show } from "../lib/dom.js";
-import { count, duration } from "../lib/format.js";
+import { count, duration, number } from "../lib/format.js";
 import { live } from "../lib/live.js";
 import { errorBox } from "../lib/problems.js";
 import { GraphView } from "./graph.js";
 import { boxSelection, rowSelection, selectionView } from "./selection.js";
+import { sizesChart } from "./sizes.js";
 import { stagesChart } from "./stages.js";
 import { TimingsTable } from "./table.js";
 
-function headline({ runs, run_us, replica, unavailable }) {
+function headline({ runs, all_runs, run_us, replica, unavailable }) {
   if (unavailable) return unavailable;
+  if (!runs && all_runs) return "No run has been sampled yet. Profiling waits for a pause in the requests.";
   if (!runs) return "No run has been sampled yet. Send a request under Try it.";
-  return `Nodes take ${duration(run_us)} a run (${count(runs, "run")} sampled on ${replica})`;
+  return `Nodes take ${duration(run_us)} a run (${number(runs)} of ${count(all_runs, "run")} sampled on ${replica})`;
 }
 
 class TimingsTab {
-  #timings = { nodes: [], ops: [] };
+  #timings = { nodes: [], ops: [], groups: [], sizes: [] };
   #graph = null;
   #choose = null; // gives the selection from the latest timings
 
   #drawing = h("section", { class: "card graph", "aria-label": "Graph" }, note("Drawing the graph…"));
   #selection = h("section", { class: "card selection", "aria-label": "Selection", tabindex: 0 });
   #stages = h("section", { class: "card", "aria-label": "Stages" });
+  #sizes = h("section", { class: "card sizes", "aria-label": "Input sizes", tabindex: 0, hidden: true });
   #headline = h("span", { class: "muted grow" });
   #failure = h("div", { class: "slot" });
   #table = new TimingsTable((row) => this.#select((timings) => rowSelection(timings, row)));
@@ -58,6 +61,7 @@ class TimingsTab {
         this.feed.errors,
         this.#failure,
         this.#stages,
+        this.#sizes,
         this.#table.element,
       ),
     );
@@ -79,6 +83,8 @@ class TimingsTab {
     this.#timings = timings;
     show(this.#headline, headline(timings));
     show(this.#stages, stagesChart(timings));
+    show(this.#sizes, sizesChart(timings));
+    this.#sizes.hidden = timings.sizes.length < 2;
     this.#table.update(timings);
     this.#graph?.colour(timings.nodes);
     this.#showSelection();

@@ -1,4 +1,4 @@
-// The sortable table of timings, by node or by op type.
+// The sortable table of timings, by node, op type or group.
 
 import { arrowKeys, h, show } from "../lib/dom.js";
 import { count, duration, number, percent } from "../lib/format.js";
@@ -13,15 +13,22 @@ const FIGURES = [
 const COLUMNS = {
   nodes: [{ key: "name", title: "Node" }, { key: "op", title: "Op" }, ...FIGURES],
   ops: [{ key: "op", title: "Op" }, { key: "nodes", title: "Nodes", format: number }, ...FIGURES],
+  groups: [
+    { key: "group", title: "Group" },
+    { key: "nodes", title: "Nodes", format: number },
+    FIGURES[0],
+    { key: "run_us", title: "A run", format: duration },
+  ],
 };
+const ID_KEYS = { nodes: "name", ops: "op", groups: "group" };
 const PAGE_ROWS = 100; // a browser takes too long to lay out thousands at every refresh
 
 const collator = new Intl.Collator("en", { numeric: true });
 const compare = (a, b) => (typeof a === "string" ? collator.compare(a, b) : a - b);
-const idOf = (row) => row.name ?? row.op;
+const idOf = (row) => row.name ?? row.op ?? row.group;
 
 export class TimingsTable {
-  #timings = { nodes: [], ops: [] };
+  #timings = { nodes: [], ops: [], groups: [] };
   #view = "nodes";
   #order = { key: "share", descending: true };
   #page = 0;
@@ -44,7 +51,13 @@ export class TimingsTable {
       radio.addEventListener("change", () => this.#switchTo(view));
       return h("label", { class: "row" }, radio, title);
     };
-    const choices = h("div", { class: "row grow" }, choice("nodes", "By node"), choice("ops", "By op type"));
+    const choices = h(
+      "div",
+      { class: "row grow" },
+      choice("nodes", "By node"),
+      choice("ops", "By op type"),
+      choice("groups", "By group"),
+    );
     this.element = h(
       "section",
       { class: "card timing-table", "aria-label": "Timings" },
@@ -61,7 +74,7 @@ export class TimingsTable {
 
   highlight(selection) {
     this.selection = selection;
-    this.#selected = new Set(selection?.rows.map((row) => (this.#view === "ops" ? row.op : row.name)));
+    this.#selected = new Set(selection?.rows.map((row) => row[ID_KEYS[this.#view]]));
     for (const [id, line] of this.#lines) line.classList.toggle("selected", this.#selected.has(id));
   }
 
@@ -102,7 +115,7 @@ export class TimingsTable {
     const { key, descending } = this.#order;
     const wanted = this.#filter.value.trim().toLowerCase();
     return this.#timings[this.#view]
-      .filter((row) => [row.name, row.op, row.sources].join(" ").toLowerCase().includes(wanted))
+      .filter((row) => [row.name, row.op, row.group, row.sources].join(" ").toLowerCase().includes(wanted))
       .sort((a, b) => compare(a[key], b[key]) * (descending ? -1 : 1));
   }
 
@@ -112,7 +125,7 @@ export class TimingsTable {
         const vars = key === "share" ? { bar: row.share / largest } : {};
         return h("td", { class: `number ${key}`, vars }, format(row[key]));
       }
-      const text = h("bdi", {}, row[key]);
+      const text = h("bdi", {}, row[key] || "(no prefix)");
       return h("td", { class: key, title: row[key] }, at ? text : h("button", { tabindex: -1 }, text));
     };
     const attributes = {
