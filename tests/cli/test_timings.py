@@ -68,7 +68,8 @@ def test_the_manual_has_working_commands_and_names_every_field(timings, op_serve
     for arguments in commands:
         assert "Nap" in timings(*shlex.split(arguments))
     report = sampled(op_server, "shown")
-    assert [field for field in (*report, *report["nodes"][0]) if f"`{field}`" not in manual] == []
+    fields = (*report, *(field for rows in ("nodes", "groups", "sizes") for field in report[rows][0]))
+    assert [field for field in fields if f"`{field}`" not in manual] == []
 
 
 def test_an_unknown_model_is_a_message(op_server):

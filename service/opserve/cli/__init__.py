@@ -12,6 +12,7 @@ _COMMANDS = {
     "upload": "remote",
     "infer": "remote",
     "timings": "timings",
+    "bench": "bench",
 }
 
 

@@ -81,19 +81,23 @@ def infer(
     typer.echo(f'{{"outputs": {{{", ".join(members)}}}}}')
 
 
+def as_request(body: Any) -> dict[str, Any]:
+    """An /infer body, which may also be the inputs alone."""
+    if not isinstance(body, dict):
+        raise BadRequest('The body must be a JSON object such as {"inputs": {"x": [[1, 2]]}}.')
+    if not isinstance(body.get("inputs"), dict):
+        return {"inputs": body}
+    if not isinstance(body.get("outputs"), list | str | None):
+        raise BadRequest('"outputs" must be a list of names.')
+    return body
+
+
 def _read_request(arguments: list[str]) -> dict[str, Any]:
     first = arguments[0]
     if first.lstrip().startswith("[") and first.rstrip().endswith("]") and "=" not in first:
         raise BadRequest("The input has no name; give it as in 'x=[[1, 2]]'.")
     if len(arguments) == 1 and (first.lstrip().startswith("{") or "=" not in first):
-        request = _read_value(first if first.lstrip().startswith(("{", "@")) else f"@{first}")
-        if not isinstance(request, dict):
-            raise BadRequest('The body must be a JSON object such as {"inputs": {"x": [[1, 2]]}}.')
-        if not isinstance(request.get("inputs"), dict):
-            return {"inputs": request}
-        if not isinstance(request.get("outputs"), list | str | None):
-            raise BadRequest('"outputs" must be a list of names.')
-        return request
+        return as_request(_read_value(first if first.lstrip().startswith(("{", "@")) else f"@{first}"))
     pairs = [argument.partition("=") for argument in arguments]
     if not all(equals for _, equals, _ in pairs):
         raise BadRequest("Give each input as NAME=JSON or NAME=@FILE, or one whole body.")

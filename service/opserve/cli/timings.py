@@ -1,62 +1,31 @@
-"""Defines `opserve timings`, which runs in the user's process and prints a server's timings as tables."""
+"""Defines `opserve timings`, which runs in the user's process and prints a server's timings."""
 
 import json
-from dataclasses import dataclass
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.bar import Bar
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
+from rich.console import Console, RenderableType
 
+from opserve.cli import comparison, timing_tables
 from opserve.cli.options import DEFAULT_URL, Token, Url
+from opserve.cli.timing_tables import Grouping, Report, View, duration
 from opserve.client import Client
-from opserve.system.logs import printable
 
-_WIDTH_IN_A_PIPE = 160
-_WIDE = 120  # a narrower terminal gets fewer figures, which leaves room for the names
-
-TimingsReport = dict[str, Any]
-
-
-class Grouping(StrEnum):
-    node = "node"
-    op = "op"
-
-
-@dataclass(frozen=True)
-class _View:
-    by: Grouping
-    top: int
-    wide: bool
-
-    def table(self, figures: list[str], rows: int) -> Table:
-        return Table(
-            *([Column("node", overflow="fold")] if self.by is Grouping.node else []),
-            Column("op", no_wrap=True, max_width=32 if self.wide or self.by is Grouping.op else 12),
-            *(Column(header, justify="right", no_wrap=True) for header in figures),
-            Column(width=16 if self.wide else 8),
-            box=None,
-            caption=f"and {rows - self.top} more: raise --top to see them" if rows > self.top else None,
-            caption_justify="left",
-        )
-
-    def labels(self, row: TimingsReport) -> list[Text]:
-        op = Text(printable(row["op"]))
-        if self.by is Grouping.op:
-            return [op]
-        fused = f" [{len(row['sources'])} fused]" if len(row["sources"]) > 1 else ""
-        return [Text.assemble(printable(row["name"]), (fused, "dim")), op]
+Version = Annotated[int | None, typer.Option(help="The version; the default one if left out.")]
+Compare = Annotated[int | None, typer.Option(help="Another version, as the baseline.")]
+By = Annotated[
+    Grouping,
+    typer.Option(help="A row for each node, op type, group of nodes (such as a layer) or input size."),
+]
+Top = Annotated[int, typer.Option(min=1, help="The most rows to show.")]
 
 
 def timings(
     name: Annotated[str, typer.Argument(help="The model.")],
-    version: Annotated[int | None, typer.Option(help="The version; the default one if left out.")] = None,
-    compare: Annotated[int | None, typer.Option(help="Another version, as the baseline.")] = None,
-    by: Annotated[Grouping, typer.Option(help="A row for each node, or for each op type.")] = Grouping.node,
-    top: Annotated[int, typer.Option(min=1, help="The most rows to show.")] = 20,
+    version: Version = None,
+    compare: Compare = None,
+    by: By = Grouping.node,
+    top: Top = 20,
     as_json: Annotated[bool, typer.Option("--json", help="Print the server's figures as JSON.")] = False,
     url: Url = DEFAULT_URL,
     token: Token = None,
@@ -65,80 +34,92 @@ def timings(
     numbers = [version] if compare is None else [compare, version]
     with Client(url, token) as client:
         reports = [client.timings(name, number) for number in numbers]
-    if as_json:
-        typer.echo(json.dumps(reports[0] if compare is None else reports, indent=2))
-        return
-    console = Console(highlight=False, markup=False, emoji=False)
-    if not console.is_terminal:
-        console.width = _WIDTH_IN_A_PIPE
-    for report in reports:
-        console.print(_headline(name, report))
-    if all(report["runs"] for report in reports):
-        view = _View(by, top, console.width >= _WIDE)
-        table = _shares(view, *reports) if compare is None else _changes(view, *reports)
-        console.line()
-        console.print(table)
-    if all(report["batch_rows"]["count"] for report in reports):
-        console.line()
-        console.print(_stages(reports))
+        if as_json:
+            typer.echo(json.dumps(reports[0] if compare is None else reports, indent=2))
+            return
+        chosen = f"--version {reports[-1]['version']}" + ("" if compare is None else f" --compare {compare}")
+        show(client, reports, by, top, f"`opserve bench {name} {chosen}` sends examples.")
 
 
-def _headline(name: str, report: TimingsReport) -> str:
-    title = f"{name} version {report['version']}"
-    if report.get("unavailable"):
-        return f"{title}: {report['unavailable']}"
-    if not report["runs"]:
-        return f"{title}: no run has been sampled yet. Send it a request first."
-    return f"{title}: {_time(report['run_us'])} a run in nodes, over {report['runs']} sampled runs"
+def show(client: Client, reports: list[Report], by: Grouping, top: int, remedy: str) -> None:
+    """Of one version, or of a baseline and another. `remedy` is for runs that are missing."""
+    console = timing_tables.terminal()
+    view = timing_tables.view_for(console, by, top)
+    if len(reports) == 1:
+        _show_one(console, view, reports[0], remedy)
+    else:
+        _show_two(console, view, client, reports, remedy)
 
 
-def _shares(view: _View, report: TimingsReport) -> Table:
-    rows = report[f"{view.by}s"]
-    headers = ["count", "mean", "p50", "p99", "share"] if view.wide else ["mean", "p99", "share"]
-    table = view.table(headers, len(rows))
-    for row in rows[: view.top]:
-        cells = {figure: _time(row[f"{figure}_us"]) for figure in ("mean", "p50", "p99")}
-        cells |= {"count": str(row["count"]), "share": f"{row['share']:.1%}"}
-        bar = Bar(rows[0]["share"] or 1, 0, row["share"], color="cyan")
-        table.add_row(*view.labels(row), *(cells[header] for header in headers), bar)
-    return table
+def _show_one(console: Console, view: View, report: Report, remedy: str) -> None:
+    sampled = f"{duration(report['run_us'])} a run in nodes, over {report['runs']} sampled runs"
+    if report["all_runs"] > report["runs"]:
+        sampled += f" that stand for {report['all_runs']}"
+    console.print(f"{_title(report)}: {_why_no_nodes(report, remedy) or sampled}")
+    if rows := report[f"{view.by}s"]:
+        _section(console, timing_tables.shares(view, rows))
+    if view.by is not Grouping.size and len(report["sizes"]) > 1:
+        _section(console, timing_tables.shares(View(Grouping.size, view.top, view.wide), report["sizes"]))
+    if report["batch_rows"]["count"]:
+        _section(console, timing_tables.stages([report]))
 
 
-def _changes(view: _View, before: TimingsReport, after: TimingsReport) -> Table:
-    """Time per run, with the largest changes first. Bars grow left for less time and right for more."""
-    key = "name" if view.by is Grouping.node else "op"
-    old, new = ({row[key]: row for row in report[f"{view.by}s"]} for report in (before, after))
-    rows = old | new
-    changes = {name: _run_us(new, name) - _run_us(old, name) for name in rows}
-    largest = max(map(abs, changes.values()), default=0) or 1
-    headers = [f"version {before['version']}", f"version {after['version']}", "change"]
-    table = view.table(headers, len(rows))
-    for name, change in sorted(changes.items(), key=lambda item: -abs(item[1]))[: view.top]:
-        times = (_time(side[name]["run_us"]) if name in side else "-" for side in (old, new))
-        begin, end = sorted((largest, largest + change))
-        bar = Bar(2 * largest, begin, end, color="red" if change > 0 else "green")
-        table.add_row(
-            *view.labels(rows[name]), *times, f"{'+' if change >= 0 else '-'}{_time(abs(change))}", bar
+def _show_two(console: Console, view: View, client: Client, reports: list[Report], remedy: str) -> None:
+    by_size, numbers = View(Grouping.size, view.top, view.wide), [report["version"] for report in reports]
+    pairs = comparison.common_sizes(*reports)
+    if reason := _why_not_comparable(client, reports, pairs, remedy):
+        console.print(
+            f"{reports[0]['model']} versions {numbers[0]} and {numbers[1]} cannot be compared: {reason}"
         )
-    return table
+        for report in reports:
+            if report["sizes"]:
+                _section(console, f"Version {report['version']} has run:")
+                console.print(timing_tables.shares(by_size, report["sizes"]))
+        return
+    for side, report in enumerate(reports):
+        runs = sum(pair[side]["runs"] for pair in pairs)
+        console.print(
+            f"{_title(report)}: {duration(comparison.mean_run_us(pairs, side))} a run on the input sizes "
+            f"that both have run ({runs} of its {report['all_runs']} runs)"
+        )
+    if view.by is not Grouping.size:
+        if missing := [f"{_title(each)}: {why}" for each in reports if (why := _why_no_nodes(each, remedy))]:
+            _section(console, "\n".join(missing))
+        else:
+            rows = (comparison.mixed_rows(client, report, pairs, view.by) for report in reports)
+            _section(console, timing_tables.changes(view, numbers, *rows))
+    if view.by is Grouping.size or len(pairs) > 1:
+        sizes = [pair.before for pair in pairs], [pair.after for pair in pairs]
+        _section(console, timing_tables.changes(by_size, numbers, *sizes))
+    if comparison.have_the_same_traffic(reports, pairs):
+        _section(console, timing_tables.stages(reports))
 
 
-def _run_us(rows: dict[str, TimingsReport], name: str) -> float:
-    return rows[name]["run_us"] if name in rows else 0.0
+def _why_not_comparable(
+    client: Client, reports: list[Report], pairs: list[comparison.Pair], remedy: str
+) -> str:
+    for report in reports:
+        if not report["sizes"]:
+            return f"version {report['version']} has had no request. {remedy}"
+    if not comparison.take_the_same_inputs(client, reports):
+        return "their inputs differ in number or datatype, so their runs cannot be matched by size."
+    return "" if pairs else f"they have run inputs of different sizes. {remedy}"
 
 
-def _stages(reports: list[TimingsReport]) -> Table:
-    """Runs of different sizes are not comparable, so the rows in a run are shown too."""
-    columns = [(report, figure) for report in reports for figure in ("mean", "p50", "p99")]
-    headers = [f"v{report['version']} {figure}" if len(reports) > 1 else figure for report, figure in columns]
-    table = Table("stage", *(Column(header, justify="right") for header in headers), box=None)
-    for stage in reports[0]["stages"]:
-        table.add_row(stage, *(_time(report["stages"][stage][f"{figure}_us"]) for report, figure in columns))
-    table.add_row("rows in a run", *(f"{report['batch_rows'][figure]:g}" for report, figure in columns))
-    return table
+def _why_no_nodes(report: Report, remedy: str) -> str:
+    if report.get("unavailable") or report["runs"]:
+        return str(report.get("unavailable", ""))
+    if report["all_runs"]:
+        return (
+            "no run has been sampled yet. Profiling would slow its requests, so it waits for a pause in them."
+        )
+    return f"no run has been sampled yet. Send it a request first; {remedy}"
 
 
-def _time(microseconds: float) -> str:
-    if microseconds < 1000:
-        return f"{microseconds:.0f} us"
-    return f"{microseconds / 1e3:.2f} ms" if microseconds < 1e6 else f"{microseconds / 1e6:.2f} s"
+def _title(report: Report) -> str:
+    return f"{report['model']} version {report['version']}"
+
+
+def _section(console: Console, content: RenderableType) -> None:
+    console.line()
+    console.print(content)
