@@ -14,7 +14,7 @@ from opserve.codecs.values import LARGE_BYTES, Allocate, Bytes, Values
 from opserve.errors import OpserveError
 from opserve.http.replies import error_parts, log, log_request
 from opserve.inference.request import Request
-from opserve.inference.timings import describe_run
+from opserve.inference.timings_report import NOT_PROFILED, describe_run
 
 _JSON = b"content-type: application/json\r\n"
 _BINARY = b"content-type: application/octet-stream\r\ninference-header-content-length: %d\r\n"
@@ -90,5 +90,5 @@ def _timings(request: Request) -> dict[str, Any]:
     assert request.version
     if request.run.profile:
         return {"nodes": describe_run(request.run.profile), "batch_rows": request.run.rows}
-    reason = request.version.timings_unavailable or "This run was too long to profile."
+    reason = request.version.timings_unavailable or NOT_PROFILED
     return {"nodes": [], "batch_rows": request.run.rows, "unavailable": reason}

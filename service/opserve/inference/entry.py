@@ -145,7 +145,9 @@ class Inference:
                 if run is None or not isinstance(outputs, dict):
                     self.fail(request, outputs)
                 # A request's outputs are at most its batch's, so most need no measuring.
-                elif run.output_bytes <= caller.quick_bytes or size_in_bytes(outputs) <= caller.quick_bytes:
+                elif (
+                    run.output_bytes <= caller.quick_bytes or size_in_bytes(outputs) <= caller.quick_bytes
+                ) and not (request.wants_profile and run.profile and run.profile.is_large):
                     encoded, began, now = caller.encode(request, outputs), now, monotonic()
                     answers.append((request, encoded, now - began))
                 else:

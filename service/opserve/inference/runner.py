@@ -153,7 +153,7 @@ class Runner:
 
     def _hear_worker(self, message: ToServer) -> None:
         if isinstance(message, RunProfile):
-            self.statistics.nodes.add(message)
+            self.dispatcher.timings.add(message)
         elif isinstance(message, TrialsBegin):
             self._probing = True
         elif isinstance(message, Verdict):

@@ -1,5 +1,6 @@
 """Counts in the server what one version has served: totals for metrics, and a window for timings."""
 
+import asyncio
 import math
 import time
 import weakref
@@ -11,6 +12,8 @@ import numpy as np
 from opserve.codecs._compiled import count_stages
 from opserve.codecs.values import Array
 from opserve.inference.timings import NodeTimings
+from opserve.inference.timings_report import summarise, trace
+from opserve.settings import ModelSettings
 
 STAGES = ("decode", "queue", "run", "encode")
 STAGE_BOUNDS = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5))
@@ -23,6 +26,7 @@ _BOUNDS = np.array(STAGE_BOUNDS)
 class Statistics:
     def __init__(self) -> None:
         self.nodes = NodeTimings()
+        self._timed_settings: ModelSettings | None = None
         self.failures: Counter[str] = Counter()  # by the error's code
         self.failed_seconds = 0.0
         self.failed_at = -math.inf  # the last failure, on the monotonic clock
@@ -66,14 +70,24 @@ class Statistics:
         self.batch_counts[size] += 1
         self.batch_seconds[size] = self.batch_seconds.get(size, 0) + seconds
 
-    def timings(self) -> dict[str, Any]:
+    def window_for(self, settings: ModelSettings) -> NodeTimings:
+        """Where a new worker's runs go. Those of a worker with other settings say nothing about it."""
+        if self._timed_settings and not settings.same_worker(self._timed_settings):
+            self.nodes = self.nodes.successor()
+            self.reset_timings()
+        self._timed_settings = settings
+        return self.nodes
+
+    async def trace(self) -> dict[str, Any]:
+        return await asyncio.to_thread(trace, self.nodes.traced())
+
+    async def timings(self, size: str | None = None) -> dict[str, Any]:
+        """With the id of a `size`, the nodes' figures are those of its runs alone."""
         recent = self._tables[3][: self._in_window] if self._tables else np.empty((0, len(STAGES)))
         stages = {name: _figures(recent[:, i] * 1e6, "_us") for i, name in enumerate(STAGES)}
-        return {
-            **self.nodes.summary(),
-            "stages": stages,
-            "batch_rows": _figures(np.array(self._recent_batches)),
-        }
+        batch_rows = _figures(np.array(self._recent_batches))
+        summary = await asyncio.to_thread(summarise, self.nodes.window(), size)
+        return {**summary, "stages": stages, "batch_rows": batch_rows}
 
     def reset_timings(self) -> None:
         self.nodes.reset()

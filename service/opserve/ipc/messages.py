@@ -225,6 +225,9 @@ class RunBatch(NamedTuple):
     wants_profile: bool
     rechecked: list[Place]  # the requests to run alone as well, if a check is due
     helpers: int | None  # the threads of the pool that the worker may use from now on; None for no change
+    rows: int
+    size: int  # of the inputs, in bytes
+    profiling_seconds: float  # the most that profiling may add to this run
 
 
 class RunResult(NamedTuple):
@@ -232,4 +235,5 @@ class RunResult(NamedTuple):
 
     seconds: float
     failure: OpserveError | Verdict | Literal["stopped"] | None = None  # a Verdict withdraws merging
-    profile: RunProfile | None = None
+    profile: RunProfile | None = None  # if it was asked for
+    is_sampled: bool = False  # it was profiled, so it counts in the timings when its profile arrives

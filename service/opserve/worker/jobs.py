@@ -73,7 +73,7 @@ def work(descriptors: list[int]) -> None:
         Mailbox(socket.socket(fileno=connection), memory, arena)
         for connection, memory in zip(shared[1::2], shared[2::2], strict=True)
     ]
-    _limit_memory(limit + _stack_bytes(model.report.plan.instances))
+    _limit_memory(limit + _stack_bytes(model.report.plan.instances + 1))  # one more reads the profiles
     channel.send(Done(model.report))
     serve(model, mailboxes[: model.report.plan.instances], channel)
 
@@ -110,10 +110,10 @@ def _build(job: BuildSpec, channel: Channel) -> None:
     job.output.write_bytes(model.SerializeToString())
 
 
-def _stack_bytes(instances: int) -> int:
+def _stack_bytes(threads: int) -> int:
     """A thread's whole stack counts against the limit, though little of it is ever used."""
     size = resource.getrlimit(resource.RLIMIT_STACK)[0]
-    return instances * (8 << 20 if size == resource.RLIM_INFINITY else size)
+    return threads * (8 << 20 if size == resource.RLIM_INFINITY else size)
 
 
 def _data_bytes() -> int:

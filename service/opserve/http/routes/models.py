@@ -30,12 +30,19 @@ async def get_model(server: Server, name: str, number: Number) -> Response:
 
 @versioned(user, "GET", "/models/{name}/timings")
 async def get_timings(
-    server: Server, name: str, number: Number, format: Literal["summary", "trace"] = "summary"
+    server: Server,
+    name: str,
+    number: Number,
+    format: Literal["summary", "trace"] = "summary",
+    size: str | None = None,
 ) -> Response:
-    """Where recent requests spent their time, by node, op type and stage. `trace` opens in Perfetto."""
+    """Where recent requests spent their time, by node, op type, group, input size and stage.
+
+    `trace` opens in Perfetto. `size` is the `id` of one of the `sizes`, and leaves out all other runs.
+    """
     version = await server.registry.version(name, number)
     if format == "trace":
-        return JsonResponse(version.statistics.nodes.trace())
+        return JsonResponse(await version.statistics.trace())
     about: dict[str, Any] = {
         "model": name,
         "version": version.number,
@@ -43,7 +50,7 @@ async def get_timings(
     }
     if version.timings_unavailable:
         about["unavailable"] = version.timings_unavailable
-    return JsonResponse(about | version.statistics.timings())
+    return JsonResponse(about | await version.statistics.timings(size))
 
 
 @versioned(admin, "DELETE", "/models/{name}/timings")
