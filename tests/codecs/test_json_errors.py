@@ -58,7 +58,11 @@ def served(server):
 )
 def test_every_route(served, method, path, document, status, slip):
     body, words = spoil(document, slip)
-    assert words in refusal(served.http.request(method, path, content=body), status)
+    reply = served.http.request(method, path, content=body)
+    if method == "PATCH" and not body:  # it has always meant no change
+        assert reply.status_code == 200
+    else:
+        assert words in refusal(reply, status)
 
 
 def test_a_route_that_needs_no_body_takes_an_empty_one(served):

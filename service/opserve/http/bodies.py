@@ -22,12 +22,10 @@ MAX_FILES = 4096
 _MODEL_PART = b"model"
 
 
-async def read_object(
-    request: Request, example: str, limit: int = MAX_JSON_BYTES, *, required: bool = False
-) -> dict[str, Any]:
-    """An empty body is an empty object, unless one is `required`."""
+async def read_object(request: Request, example: str, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
+    """An empty body is an empty object."""
     body = b"".join([chunk async for chunk in _chunks(request, limit, "send less")])
-    if not (required or body.strip()):
+    if not body.strip():
         return {}
     try:
         parsed = await asyncio.to_thread(json.loads, body, parse_constant=str)

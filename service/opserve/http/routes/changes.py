@@ -98,7 +98,7 @@ async def change_settings(
     server: Server, request: Request, name: str, before_upload: bool = False
 ) -> Response:
     """Changes the settings that the body names; null restores a default. `before_upload` takes a new name."""
-    changes = await read_object(request, '{"max_batch_rows": 32}', required=True)
+    changes = await read_object(request, '{"max_batch_rows": 32}')
     if model := await server.changes.change_settings(name, changes, before_upload=before_upload):
         return JsonResponse(describe_model(model, model.default))
     settings = await server.changes.settings_for(name)
