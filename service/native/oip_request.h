@@ -261,13 +261,22 @@ class OipRequest {
 // For a body that is one tensor and no JSON: the shape follows from its length.
 inline py::object decode_bare_tensor(const Interface& interface, std::string_view body, py::handle owner) {
   const Port* port = interface.only_input;
-  if (!port || !port->declared) {
+  std::optional<Shape> known = port ? port->declared : std::nullopt;
+  if (port && py::hasattr(port->reshape, "own")) {  // a Triton configuration may fix more of the sizes
+    Shape configured;
+    for (const py::handle size : port->reshape.attr("own")) configured.push_back(integer_of(size));
+    if (!known || known->size() != configured.size()) known = configured;
+    for (size_t axis = 0; axis < configured.size(); ++axis) {
+      if ((*known)[axis] < 0) (*known)[axis] = configured[axis];
+    }
+  }
+  if (!known) {
     bad_request("bad_request",
                 "A body without JSON needs a model with one input of known rank; send the JSON too.");
   }
   const bool is_text = port->dtype().kind() == 'O';  // one string, without its length
   const intptr_t count = is_text ? 1 : body.size() / port->dtype().itemsize();
-  Shape sizes = *port->declared;
+  Shape sizes = *known;
   if (std::ranges::count(sizes, -1) > 1 && sizes[0] == -1) sizes[0] = 1;
   Shape shape = sizes;
   if (const auto free = std::ranges::find(shape, -1); free != shape.end()) {
@@ -284,8 +293,8 @@ inline py::object decode_bare_tensor(const Interface& interface, std::string_vie
   if (is_text) framed.append(reinterpret_cast<const char*>(&length), sizeof length).append(body);
   py::dict inputs, wanted;
   inputs[port->key] = read_binary(*port, shape, is_text ? framed : body, owner).array(shape);
-  for (const py::handle name : interface.all_outputs) wanted[name] = py::make_tuple(true, 0);
-  return py::make_tuple(inputs, interface.all_outputs, py::none(), py::make_tuple(py::none(), wanted));
+  for (const py::handle name : interface.listed_outputs) wanted[name] = py::make_tuple(true, 0);
+  return py::make_tuple(inputs, interface.listed_outputs, py::none(), py::make_tuple(py::none(), wanted));
 }
 
 inline py::object decode_oip(const Interface& interface, py::handle body, py::handle json_length,

@@ -1,10 +1,6 @@
 """config.pbtxt, version policies and label files."""
 
-import importlib.util
-from pathlib import Path
-
 import pytest
-import tritonclient
 from google.protobuf import json_format, text_format
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +10,7 @@ from opserve.errors import InvalidModel
 from opserve.repository.folders import ModelFolders
 from opserve.repository.triton import read_config
 from support.stores import write_tree
+from support.triton import tritons_schema
 
 FULL = """
 # A comment with a "quote, a brace { and a list [
@@ -46,12 +43,7 @@ response_cache { enable: true }
 
 
 def tritons_own_reading(text):
-    """By Triton's schema, which tritonclient ships inside a package that needs gRPC to import."""
-    path = Path(tritonclient.__path__[0], "grpc/model_config_pb2.py")
-    spec = importlib.util.spec_from_file_location("model_config_pb2", path)
-    schema = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(schema)
-    message = text_format.Parse(text, schema.ModelConfig())
+    message = text_format.Parse(text, tritons_schema().ModelConfig())
     return json_format.MessageToDict(message, preserving_proto_field_name=True)
 
 
@@ -65,7 +57,9 @@ def is_within(ours, theirs):
 
 def test_a_full_config():
     config = read_config(FULL)
-    assert is_within(config.document, tritons_own_reading(FULL))
+    # Triton's JSON leaves out a default, and the count of a group is completed.
+    spelled_out = FULL.replace("gpus:", "count: 1 gpus:").replace("REJECT", "DELAY")
+    assert is_within(read_config(spelled_out).document, tritons_own_reading(spelled_out))
     assert config.document["dynamic_batching"]["max_queue_delay_microseconds"] == 1500
     assert [(t.name, t.datatype, t.shape, t.reshape) for t in (*config.inputs, *config.outputs)] == [
         ("x [0]#", "FP32", (-1, 3, -1), None),
@@ -76,7 +70,7 @@ def test_a_full_config():
         "max_batch_rows": 8,
         "max_delay_ms": 1.5,
         "max_queue": 16,
-        "timeout_ms": 3,
+        "queue_timeout_ms": 2.5,
         "instances": 3,
         "threads": 3,
     }
@@ -84,7 +78,6 @@ def test_a_full_config():
     assert set(config.ignored) == {
         "output.is_shape_tensor",
         "dynamic_batching.preferred_batch_size",
-        "dynamic_batching.default_queue_policy.timeout_action",
         "optimization.execution_accelerators",
         "parameters.owner",
         "model_warmup",
@@ -98,6 +91,7 @@ def test_what_is_left_out_is_left_to_the_server():
         "",
         'backend: "onnxruntime" dynamic_batching {}',
         "max_batch_size: 0",
+        "instance_group { kind: KIND_CPU }",
         'output { name: "y" dims: 3 }',
     ):
         config = read_config(text)
@@ -152,13 +146,17 @@ def test_a_mangled_config_is_read_or_refused(start, length, insert):
         assert refusal.message.startswith("config.pbtxt")  # noqa: PT017
 
 
-def test_reshapes_carry_free_sizes_over():
-    (tensor,) = read_config(
-        'max_batch_size: 4 input { name: "x" dims: [-1, 6] reshape { shape: [-1, 2, 3] } }'
-    ).inputs
-    assert tensor.for_model((2, 5, 6)) == (2, 5, 2, 3)
-    assert tensor.for_client((2, 5, 2, 3)) == (2, 5, 6)
-    assert tensor.for_model((2, 5, 7)) is tensor.for_model((5, 6)) is None
+@pytest.mark.parametrize(
+    ("policy", "settings"),
+    [
+        ("default_timeout_microseconds: 1", {"queue_timeout_ms": 0.001}),
+        ("default_timeout_microseconds: 1000 timeout_action: DELAY", {}),
+        ("default_timeout_microseconds: 90000000", {"queue_timeout_ms": 90_000, "timeout_ms": 150_000}),
+        (f"default_timeout_microseconds: {2**64 - 1}", {"queue_timeout_ms": 2**31, "timeout_ms": 2**31}),
+    ],
+)
+def test_the_deadline_leaves_room_for_the_wait_that_a_config_allows(policy, settings):
+    assert read_config(f"dynamic_batching {{ default_queue_policy {{ {policy} }} }}").settings == settings
 
 
 @pytest.mark.parametrize(

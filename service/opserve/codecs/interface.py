@@ -25,11 +25,15 @@ class Interface:
     input_reshapes: Mapping[str, Reshape] = field(default_factory=dict)
     output_reshapes: Mapping[str, Reshape] = field(default_factory=dict)
     listed_outputs: tuple[str, ...] = ()  # a Triton configuration's, which /v2 gives unless asked for others
+    classifies_rows: bool = True  # or else, classification takes a whole tensor for one vector
 
     def __post_init__(self) -> None:
         # Only these need converting. Other binary tensors are used in place, in the request's body.
         self.converts_binary = any(
             port.datatype in ("BYTES", "BOOL") or port.kind != "tensor" for port in self.signature.inputs
         )
-        self.as_tensor = OipOutputs(self.name, self.signature, self.labels, self.output_reshapes).as_tensor
+        outputs = OipOutputs(
+            self.name, self.signature, self.labels, self.output_reshapes, self.classifies_rows
+        )
+        self.as_tensor = outputs.as_tensor
         self.compiled: Any = compile_interface(self)

@@ -19,11 +19,13 @@ class OipOutputs:
         signature: Signature,
         labels: Mapping[str, Sequence[str]],
         reshapes: Mapping[str, Callable[[Shape], Shape | None]],
+        classifies_rows: bool,
     ) -> None:
         self._model = model
         self._ports = {port.name: port for port in signature.outputs}
         self._labels = labels
         self._reshapes = reshapes
+        self._classifies_rows = classifies_rows
 
     def as_tensor(self, name: str, value: Any, classes: int) -> tuple[Array, bytes]:
         """The tensor for an output, and its parameters. Maps become rows, and their keys the labels."""
@@ -42,7 +44,9 @@ class OipOutputs:
             value = self._stack(port, value)
         if name in self._reshapes and (shape := self._reshapes[name](value.shape)) is not None:
             value = value.reshape(shape)
-        return (_classify(name, value, classes, labels), b"") if classes else (value, parameters)
+        if not classes:
+            return value, parameters
+        return _classify(name, value if self._classifies_rows else value.ravel(), classes, labels), b""
 
     def _stack(self, port: Port, members: list[Array]) -> Array:
         if len({member.shape for member in members}) > 1:

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from opserve.codecs.signature import Port
 from opserve.inference.statistics import STAGES
 from opserve.models.model import Model
 from opserve.models.states import State
 from opserve.models.version import Version
-from opserve.repository.triton import TritonTensor
+from opserve.repository.tensors import ShownTensor
 
 TRITON_STAGES = {
     "queue": "queue",
@@ -15,6 +14,7 @@ TRITON_STAGES = {
     "compute_infer": "run",
     "compute_output": "encode",
 }
+PLATFORM = "onnxruntime_onnx"
 SERVING_STATES = ("ready", "idle")  # an idle version starts on first use
 _PUBLIC_STATES = {
     State.IDLE: "idle",
@@ -25,8 +25,6 @@ _PUBLIC_STATES = {
     State.FAILED: "failed",
     State.REMOVED: "idle",
 }
-_PLATFORM = "onnxruntime_onnx"
-_UNCAPPED_BATCH_SIZE = 1024  # clients need a number, though any batch is accepted
 _NOT_LOADED = {"enabled": False, "reason": "The model has not been loaded."}
 
 
@@ -72,50 +70,14 @@ def describe_model(model: Model, version: Version | None, *, brief: bool = False
 
 
 def oip_metadata(model: Model, version: Version) -> dict[str, Any]:
-    inputs, outputs = _oip_tensors(version)
-    versions = [str(number) for number in sorted(model.versions)]
+    tensors = version.tensors
     return {
         "name": model.name,
-        "versions": versions,
-        "platform": _PLATFORM,
-        "inputs": inputs,
-        "outputs": outputs,
+        "versions": [str(number) for number in sorted(model.versions)],
+        "platform": PLATFORM,
+        "inputs": [_oip_tensor(tensor) for tensor in tensors.inputs],
+        "outputs": [_oip_tensor(tensor) for tensor in tensors.outputs],
     }
-
-
-def oip_config(model: Model, version: Version) -> dict[str, Any]:
-    """Triton's completed configuration. Clients read the presence of a key, so unused ones are left out."""
-    inputs, outputs = _oip_tensors(version)
-    given = dict(version.triton.document) if version.triton else {}
-    merges = batching_of(version)["enabled"]
-    has_rows = merges and all(tensor["shape"][:1] == [-1] for tensor in (*inputs, *outputs))
-    max_batch_size = given.get(
-        "max_batch_size", has_rows * (model.settings.max_batch_rows or _UNCAPPED_BATCH_SIZE)
-    )
-    optional = {port.name for port in version.signature.inputs if port.optional}
-
-    def configured(tensor: dict[str, Any]) -> dict[str, Any]:
-        data_type = "TYPE_" + tensor["datatype"].replace("BYTES", "STRING")
-        return {
-            "name": tensor["name"],
-            "data_type": data_type,
-            "dims": tensor["shape"][bool(max_batch_size) :],
-        }
-
-    config = {
-        "platform": _PLATFORM,
-        "backend": "onnxruntime",
-        "version_policy": {"all": {}},
-        "max_batch_size": max_batch_size,
-        "input": [configured(tensor) | {"optional": tensor["name"] in optional} for tensor in inputs],
-        "output": [configured(tensor) for tensor in outputs],
-        "instance_group": [
-            {"kind": "KIND_CPU", "count": version.runner.report.plan.instances if version.runner else 1}
-        ],
-    }
-    if merges and max_batch_size:
-        config["dynamic_batching"] = {"max_queue_delay_microseconds": int(model.settings.max_delay_ms * 1000)}
-    return {"name": model.name} | config | given | {"name": model.name}
 
 
 def oip_statistics(version: Version, replica: str) -> dict[str, Any]:
@@ -151,20 +113,7 @@ def oip_statistics(version: Version, replica: str) -> dict[str, Any]:
     }
 
 
-def _oip_tensors(version: Version) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    signature, triton = version.signature, version.triton
-    inputs = {tensor.name: tensor for tensor in triton.inputs} if triton else {}
-    outputs = {tensor.name: tensor for tensor in triton.outputs} if triton else {}
-    return (
-        [_oip_tensor(port, inputs.get(port.name)) for port in signature.inputs],
-        [_oip_tensor(p, outputs.get(p.name)) for p in signature.outputs if p.name in outputs or not outputs],
-    )
-
-
-def _oip_tensor(port: Port, configured: TritonTensor | None) -> dict[str, Any]:
-    own = [-1] if port.shape is None else [size if isinstance(size, int) else -1 for size in port.shape]
-    shape = {"tensor": own, "sequence": [-1, *own], "map": [-1], "sequence_of_maps": [-1, -1]}[port.kind]
-    if configured and configured.shape is not None:
-        shape = list(configured.shape)
-    described: dict[str, Any] = {"name": port.name, "datatype": port.datatype, "shape": shape}
+def _oip_tensor(tensor: ShownTensor) -> dict[str, Any]:
+    port = tensor.port
+    described: dict[str, Any] = {"name": port.name, "datatype": port.datatype, "shape": tensor.shape}
     return described | {"optional": True} if port.optional else described

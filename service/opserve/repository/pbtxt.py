@@ -43,13 +43,19 @@ _CONFIG = {
         "priority_levels": "uint64",
         "default_priority_level": "uint64",
         "default_queue_policy": {
+            "timeout_action": ("REJECT", "DELAY"),
             "max_queue_size": "uint32",
             "default_timeout_microseconds": "uint64",
             "allow_timeout_override": "bool",
         },
     },
     "instance_group": [
-        {"count": "int32", "kind": ("KIND_AUTO", "KIND_GPU", "KIND_CPU", "KIND_MODEL"), "gpus": ["int32"]}
+        {
+            "name": "string",
+            "count": "int32",
+            "kind": ("KIND_AUTO", "KIND_GPU", "KIND_CPU", "KIND_MODEL"),
+            "gpus": ["int32"],
+        }
     ],
     "optimization": {"graph": {"level": "int32"}},
     "parameters": [{"key": "string", "value": {"string_value": "string"}}],
@@ -97,7 +103,8 @@ def _declare(message: descriptor_pb2.DescriptorProto, fields: dict[str, Any]) ->
         if isinstance(kind, list):
             field.label, kind = field.LABEL_REPEATED, kind[0]
         if isinstance(kind, str):
-            field.type = field.Type.Value(f"TYPE_{kind.upper()}")
+            # To Triton a string is bytes, and its escapes need not be UTF-8.
+            field.type = field.Type.Value(f"TYPE_{kind.replace('string', 'bytes').upper()}")
             continue
         field.type_name = name.title().replace("_", "")
         if isinstance(kind, dict):
@@ -115,6 +122,8 @@ def _to_dict(message: Message) -> dict[str, Any]:
     def convert(field: FieldDescriptor, value: Any) -> Any:
         if field.message_type:
             return _to_dict(value)
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
         return field.enum_type.values_by_number[value].name if field.enum_type else value
 
     return {

@@ -7,10 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from opserve.codecs.reshapes import agree
 from opserve.codecs.signature import Port, Signature
 from opserve.errors import InvalidModel, Problem
+from opserve.settings import ModelSettings
 
-_COMPLETED = ("max_batch_size", "input", "output")
+_CPU_INSTANCES = 2  # Triton's count for a group of this back end that gives none
+_LONGEST_MS = 2**31  # that a setting takes
 _GRAPH_LEVELS = {-1: "basic", 1: "extended", 2: "off"}
 _NOT_SUPPORTED = {
     "ensemble_scheduling": "ensembles are not supported: join the models in a spec, which runs as one graph",
@@ -22,27 +25,19 @@ _NOT_SUPPORTED = {
 
 @dataclass(frozen=True)
 class TritonTensor:
-    """Both shapes include the batch axis, and have -1 for a free size. None: as the model has it."""
+    """Both shapes have -1 for a free size, and the batch axis if the config gives a max_batch_size."""
 
     name: str
     datatype: str | None
-    shape: tuple[int, ...] | None  # what clients send and receive
+    shape: tuple[int, ...] | None  # what clients send and receive; None: as the model has it
     reshape: tuple[int, ...] | None  # what the model takes or gives instead, if that differs
     label_filename: str | None
-
-    def for_model(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-        """The shape to give the model for a client's input, or None if that does not fit `dims`."""
-        return shape if self.reshape is None else _translate(shape, self.shape or (), self.reshape)
-
-    def for_client(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-        """The shape to give the client for the model's output, or None if that does not fit `reshape`."""
-        return shape if self.reshape is None else _translate(shape, self.reshape, self.shape or ())
 
 
 @dataclass(frozen=True)
 class TritonConfig:
     document: Mapping[str, Any]  # the fields that were given and are known, as Triton's JSON has them
-    max_batch_size: int | None  # None: the config leaves it, and the shapes, to the server
+    max_batch_size: int | None  # None: the config leaves it to the server
     inputs: tuple[TritonTensor, ...]
     outputs: tuple[TritonTensor, ...]
     settings: Mapping[str, Any]  # all but the labels, which are in other files
@@ -61,11 +56,22 @@ class TritonConfig:
             return sorted(set(present) & set(policy["specific"].get("versions", ())))
         return sorted(present)[-policy.get("latest", {}).get("num_versions", 1) :]
 
+    def advice_on_failure(self, broken: int, older: int | None) -> str:
+        """How to serve `older`, the version below one that does not load."""
+        if older is None or "all" in self.document.get("version_policy", {}):
+            return ""
+        return (
+            f"To serve version {older} in place of version {broken}, put "
+            f"'version_policy {{ specific {{ versions: {older} }} }}' in config.pbtxt."
+        )
+
     def check(self, signature: Signature) -> list[Problem]:
         """Where the config contradicts the model. Triton refuses to load such a model."""
+        # Until it is known whether there is a batch axis, dims have two readings.
+        shapes = self.max_batch_size is not None
         faults = [
-            *_mismatches("input", self.inputs, signature.inputs),
-            *_mismatches("output", self.outputs, signature.outputs),
+            *_mismatches("input", self.inputs, signature.inputs, shapes),
+            *_mismatches("output", self.outputs, signature.outputs, shapes),
         ]
         return [Problem("error", "config_mismatch", f"config.pbtxt {fault}.") for fault in faults]
 
@@ -77,10 +83,12 @@ def read_config(text: str) -> TritonConfig:
     try:
         document, ignored = pbtxt.parse(text)
     except ValueError as error:
-        raise _refusal(f"is not valid protobuf text ({error}): correct it") from None
+        remedy = "save it as UTF-8" if "\0" in text else "correct it"  # UTF-16 is full of zeros
+        raise _refusal(f"is not valid protobuf text ({error}): {remedy}") from None
     if faults := list(_unsupported(document)):
         raise _refusal("asks for too much: " + "; ".join(faults), "config_unsupported")
     _check_ranges(document)
+    _complete_counts(document.get("instance_group", []))
     parameters = {
         p.get("key", ""): p.get("value", {}).get("string_value", "") for p in document.get("parameters", ())
     }
@@ -91,10 +99,6 @@ def read_config(text: str) -> TritonConfig:
         tuple(_tensor(side, described, max_batch_size) for described in document.get(side, ()))
         for side in ("input", "output")
     )
-    if max_batch_size is None:
-        document = {key: value for key, value in document.items() if key not in _COMPLETED}
-    else:
-        document["max_batch_size"] = max_batch_size
     # These two take out the parameters that they use.
     settings, session = _settings(document, max_batch_size, parameters), _session(document, parameters)
     ignored += [*(f"parameters.{key}" for key in parameters), *_without_effect(document)]
@@ -144,10 +148,17 @@ def _check_ranges(document: Mapping[str, Any]) -> None:
         raise _refusal("has a negative count in instance_group: make it at least 1")
 
 
+def _complete_counts(groups: list[dict[str, Any]]) -> None:
+    """Where no group has a count, the choice stays with the server."""
+    if any(group.get("count") for group in groups):
+        for group in groups:
+            on_cpu = group.get("kind", "KIND_AUTO") in ("KIND_CPU", "KIND_AUTO")
+            group["count"] = group.get("count") or (_CPU_INSTANCES if on_cpu else 1)
+
+
 def _max_batch_size(document: Mapping[str, Any]) -> int | None:
     """To Triton, 0 and absent both mean "look at the model", unless inputs and outputs are declared."""
-    inputs, outputs = document.get("input", []), document.get("output", [])
-    declared = (inputs and outputs) or any("reshape" in tensor for tensor in (*inputs, *outputs))
+    declared = document.get("input") and document.get("output")
     return document.get("max_batch_size") or (0 if declared else None)
 
 
@@ -167,7 +178,7 @@ def _tensor(side: str, described: Mapping[str, Any], max_batch_size: int | None)
     return TritonTensor(
         name,
         {"INVALID": None, "STRING": "BYTES"}.get(datatype, datatype),
-        shape=None if dims is None or max_batch_size is None else (*batch, *dims),
+        shape=None if dims is None else (*batch, *dims),
         reshape=None if reshape in (None, dims) else (*batch, *(reshape or ())),
         label_filename=described.get("label_filename") or None,
     )
@@ -184,23 +195,9 @@ def _stretches(shape: Collection[int]) -> list[int]:
     return counts
 
 
-def _translate(
-    shape: tuple[int, ...], source: tuple[int, ...], target: tuple[int, ...]
-) -> tuple[int, ...] | None:
-    """Free sizes carry over in their order."""
-    if not _agree(shape, source):
-        return None
-    free = (size for size, declared in zip(shape, source, strict=True) if declared == -1)
-    return tuple(next(free) if size == -1 else size for size in target)
-
-
-def _agree(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
-    return len(first) == len(second) and all(
-        -1 in (a, b) or a == b for a, b in zip(first, second, strict=True)
-    )
-
-
-def _mismatches(side: str, tensors: tuple[TritonTensor, ...], ports: tuple[Port, ...]) -> Iterator[str]:
+def _mismatches(
+    side: str, tensors: tuple[TritonTensor, ...], ports: tuple[Port, ...], check_shapes: bool
+) -> Iterator[str]:
     by_name = {port.name: port for port in ports}
     for tensor in tensors:
         if (port := by_name.get(tensor.name)) is None:
@@ -216,7 +213,7 @@ def _mismatches(side: str, tensors: tuple[TritonTensor, ...], ports: tuple[Port,
         declared = tensor.shape if tensor.reshape is None else tensor.reshape
         actual = tuple(size if isinstance(size, int) else -1 for size in port.shape or ())
         # Triton cannot tell a scalar from an unknown rank, so it checks neither.
-        if declared is not None and actual and not _agree(declared, actual):
+        if check_shapes and declared is not None and actual and not agree(declared, actual):
             yield (
                 f"gives {side} '{port.name}' the shape {list(declared)}, but the model has {list(actual)}: "
                 "correct dims, which leave out the batch axis when max_batch_size is above 0"
@@ -233,13 +230,22 @@ def _settings(
         "max_batch_rows": max_batch_size,
         "max_delay_ms": batching.get("max_queue_delay_microseconds", 0) / 1000,
         "max_queue": queue.get("max_queue_size"),
-        "timeout_ms": -(-queue.get("default_timeout_microseconds", 0) // 1000),
-        "instances": sum(group.get("count") or 1 for group in document.get("instance_group", ())),
+        **_time_limits(queue),
+        "instances": sum(group.get("count", 0) for group in document.get("instance_group", ())),
         "threads": _take(parameters, "intra_op_thread_count", _count),
     }
-    return {
-        key: value for key, value in settings.items() if value
-    }  # in Triton, 0 means no limit or the default
+    # In Triton, 0 means no limit or the default.
+    return {key: value for key, value in settings.items() if value}
+
+
+def _time_limits(queue: Mapping[str, Any]) -> dict[str, float]:
+    """Triton's timeout is for the wait alone, and with DELAY a request that exceeds it is still served."""
+    wait = min(queue.get("default_timeout_microseconds", 0) / 1000, _LONGEST_MS)
+    limits = {} if queue.get("timeout_action") == "DELAY" else {"queue_timeout_ms": wait}
+    deadline = ModelSettings().timeout_ms
+    if wait > deadline / 2:  # the usual deadline would cut such a wait short, or leave little for the run
+        limits["timeout_ms"] = min(round(wait) + deadline, _LONGEST_MS)
+    return limits
 
 
 def _session(document: Mapping[str, Any], parameters: dict[str, str]) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from opserve.errors import BadRequest, NotFound, Unavailable
 from opserve.http.descriptions import (
     SERVING_STATES,
     error_of,
-    oip_config,
     oip_metadata,
     oip_statistics,
     state_of,
@@ -24,6 +23,7 @@ from opserve.http.routes.common import (
     user_routes,
     versioned,
 )
+from opserve.http.triton_config import triton_config
 from opserve.models.model import Model
 from opserve.models.version import Version
 
@@ -91,7 +91,8 @@ async def model_metadata(server: Server, name: str, number: Number) -> Response:
 
 @versioned(user, "GET", "/v2/models/{name}/config")
 async def model_config(server: Server, name: str, number: Number) -> Response:
-    return JsonResponse(oip_config(*await _described(server, name, number)))
+    _, version = await _described(server, name, number)
+    return JsonResponse(triton_config(version))
 
 
 @public.get("/v1/models/{name}")
