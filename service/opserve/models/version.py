@@ -15,7 +15,7 @@ from typing import Any
 from opserve.codecs.interface import Interface
 from opserve.codecs.signature import Signature
 from opserve.codecs.values import Array, private_bytes
-from opserve.errors import OpserveError, file_fault, invalid_model
+from opserve.errors import InvalidModel, OpserveError, file_fault, invalid_model
 from opserve.inference.cores import Cores
 from opserve.inference.runner import Runner
 from opserve.inference.statistics import IdleWindows, Statistics
@@ -23,6 +23,7 @@ from opserve.ipc.messages import Plan
 from opserve.models.files import FileContext, VersionFiles
 from opserve.models.states import NEXT_STATES, Failure, State, VersionStatus
 from opserve.models.wanted import FolderSource, Source
+from opserve.repository.tensors import ShownTensors, complete_tensors
 from opserve.settings import ModelSettings
 from opserve.supervisor.supervisor import Loaded
 
@@ -72,6 +73,12 @@ class Version:
     @property
     def signature(self) -> Signature:
         return Signature.from_json(self.info) if "inputs" in self.info else Signature()
+
+    @property
+    def tensors(self) -> ShownTensors:
+        """As the Open Inference Protocol shows them."""
+        merges = self.info.get("batching", {}).get("enabled", False)
+        return complete_tensors(self.signature, self.triton, merges)
 
     def allocate(self, size: int) -> Array:
         """Memory that its worker can read, if it has one. Any thread may ask."""
@@ -196,22 +203,19 @@ class Version:
             async with self._context.load_slots:
                 return await self.launch(settings)
         except OpserveError as error:
-            return error.with_traceback(None)
+            return self._with_advice(error).with_traceback(None)
+
+    def _with_advice(self, error: OpserveError) -> OpserveError:
+        if self.triton and isinstance(self.source, FolderSource) and isinstance(error, InvalidModel):
+            advice = self.triton.advice_on_failure(self.number, self.source.version.older)
+            return InvalidModel(f"{error.message} {advice}".strip(), code=error.code, problems=error.problems)
+        return error
 
     def _use_settings(self) -> None:
         if self.runner is None:
             return
         self.runner.scheduler.settings = self.settings
-        inputs, outputs = (self.triton.inputs, self.triton.outputs) if self.triton else ((), ())
-        self.interface = Interface(
-            self.name,
-            self.number,
-            self.runner.report.signature,
-            self.settings.labels or {},
-            {tensor.name: tensor.for_model for tensor in inputs if tensor.reshape is not None},
-            {tensor.name: tensor.for_client for tensor in outputs if tensor.reshape is not None},
-            tuple(tensor.name for tensor in outputs),
-        )
+        self.interface = self.tensors.interface(self.name, self.number, self.settings.labels or {})
 
 
 def _discard_worker(load: asyncio.Task[Loaded | OpserveError]) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ class FolderVersion:
     path: Path
     is_spec: bool
     fingerprint: Hashable  # changes when the file or its data files do
+    older: int | None = field(default=None, compare=False)  # the version below it, served or not
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,8 @@ def _read_folder(snapshot: Snapshot, folder: Path, name: str) -> FolderModel | N
     try:
         triton = None
         if snapshot.is_file(folder / CONFIG):
-            triton = _parsed_config(_read_text(snapshot, folder, CONFIG, _MAX_CONFIG_BYTES))
+            # To Triton the format is bytes, so a comment may be in any encoding.
+            triton = _parsed_config(_read_text(snapshot, folder, CONFIG, _MAX_CONFIG_BYTES, errors="replace"))
         versions = _read_versions(snapshot, folder, triton)
         if triton is None:
             return FolderModel(name, versions) if versions else None
@@ -158,8 +161,12 @@ def _read_versions(snapshot: Snapshot, folder: Path, triton: TritonConfig | None
         raise InvalidModel(
             f"The version_policy of config.pbtxt names none of the versions {sorted(found)}: add one."
         )
+    older = {above: below for below, above in pairwise(sorted(found))}
     return {
-        number: _version(snapshot, found[number], snapshot.files_under(found[number].parent))
+        number: replace(
+            _version(snapshot, found[number], snapshot.files_under(found[number].parent)),
+            older=older.get(number),
+        )
         for number in chosen
     }
 
@@ -208,7 +215,7 @@ def _read_labels(snapshot: Snapshot, folder: Path, triton: TritonConfig) -> dict
     return {"labels": labels} if labels else {}
 
 
-def _read_text(snapshot: Snapshot, folder: Path, name: str, limit: int) -> str:
+def _read_text(snapshot: Snapshot, folder: Path, name: str, limit: int, errors: str = "strict") -> str:
     check_file_name(name)
     stamp = snapshot.stamp(folder / name)
     if stamp is None or not snapshot.is_file(folder / name):
@@ -220,7 +227,7 @@ def _read_text(snapshot: Snapshot, folder: Path, name: str, limit: int) -> str:
             f"The file '{name}' is larger than {limit >> 20} MiB: check that it is the right one."
         )
     try:
-        return (folder / name).read_text(encoding="utf-8-sig")
+        return (folder / name).read_text(encoding="utf-8-sig", errors=errors)
     except UnicodeDecodeError:
         raise InvalidModel(f"The file '{name}' is not UTF-8 text: save it as UTF-8.") from None
 
