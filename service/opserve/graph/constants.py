@@ -17,6 +17,8 @@ from opserve.graph.problems import GraphError, count, show
 from opserve.graph.value_types import DATATYPE_NAMES, read_datatype, read_shape
 
 MAX_LISTED_VALUES = 256  # an export gives larger tensors in base64
+MAX_RANK = 64  # NumPy's
+_TOO_MANY_DIMENSIONS = f"NumPy holds no tensor of more than {MAX_RANK} dimensions: merge some of them."
 NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 INTEGER_TYPES = frozenset(code for code, name in DATATYPE_NAMES.items() if "INT" in name)
@@ -38,6 +40,8 @@ class Literal:
             self._kinds = {_kind(found) for found in set(map(type, self.array.ravel()))}
         else:
             self._kinds = {_kind(self.array.dtype.type)}
+        if list in self._kinds and self.array.ndim == MAX_RANK:  # NumPy leaves deeper lists as elements
+            raise GraphError("bad_constant", _TOO_MANY_DIMENSIONS)
         if not self._kinds <= {bool, int, float, str, type(None)}:
             raise GraphError("bad_constant", f"{show(data)} is not a tensor: give rows of equal length.")
         natural = {bool: TensorProto.BOOL, int: TensorProto.INT64, str: TensorProto.STRING}
@@ -158,7 +162,9 @@ def _bare(data: Any) -> Literal:
 
 def _fixed_shape(sizes: Sequence[Any]) -> list[int]:
     shape = [size for size in read_shape(sizes) if isinstance(size, int)]
-    if len(shape) != len(sizes) or len(shape) > 64 or math.prod(filter(None, shape)) >= 2**56:
+    if len(shape) > MAX_RANK:
+        raise GraphError("bad_shape", _TOO_MANY_DIMENSIONS)
+    if len(shape) != len(sizes) or math.prod(filter(None, shape)) >= 2**56:
         raise GraphError("bad_shape", f"{show(sizes)} is not the shape of a constant: give its real sizes.")
     return shape
 

@@ -209,6 +209,18 @@ def test_limits():
             build(document)
 
 
+@pytest.mark.parametrize("by_shape", [False, True])
+def test_a_constant_may_have_as_many_dimensions_as_numpy_holds(by_shape):
+    def with_rank(rank):
+        listed = json.loads("[" * rank + "1" + "]" * rank)
+        constant = {"data": [1], "shape": [1] * rank} if by_shape else listed
+        return spec(node("Identity", ["k"]), constants={"k": constant})
+
+    assert len(build(with_rank(64)).graph.initializer[0].dims) == 64
+    (problem,) = problems(with_rank(65))
+    assert "more than 64 dimensions" in problem.message
+
+
 def test_a_long_chain_needs_no_recursion():
     nodes = [node("Neg", [f"v{i}"], f"v{i + 1}") for i in reversed(range(2000))]
     assert len(build(spec(*nodes, inputs=[port("v0")], outputs=["v2000"])).graph.node) == 2000
