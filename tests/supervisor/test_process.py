@@ -132,7 +132,7 @@ def test_a_start_that_cannot_work_says_why_in_one_line(tmp_path):
     ],
 )
 def test_cores_follow_the_cgroup_quota_on_a_large_host(tmp_path, monkeypatch, groups, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr("opserve.system.machine.allowed_cpus", lambda: 64)
     write_tree(
         tmp_path,
         {name: text.encode() for name, text in {**files, "cgroup": groups, "memory.max": "4096"}.items()},

@@ -8,6 +8,8 @@ import mmap
 import os
 import resource
 
+from opserve.system.libc import memory_file
+
 _KEPT_BYTES = 4 << 20
 _STEP_BYTES = 2 << 20  # given back at once, in well under a millisecond
 
@@ -17,7 +19,7 @@ def create_memory(name: str, size: int, parts: int = 1) -> int:
     file_limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     if file_limit != resource.RLIM_INFINITY:
         size = min(size, file_limit // parts)
-    memory = os.memfd_create(name)
+    memory = memory_file(name)
     os.ftruncate(memory, parts * (size - size % mmap.PAGESIZE))
     return memory
 

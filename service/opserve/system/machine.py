@@ -8,6 +8,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from opserve.system.libc import allowed_cpus
+
 PROC = Path("/proc/self")
 CGROUPS = Path("/sys/fs/cgroup")
 
@@ -18,7 +20,7 @@ def usable_cores(proc: Path = PROC, cgroups: Path = CGROUPS) -> int:
 
 def cpu_allowance(proc: Path = PROC, cgroups: Path = CGROUPS) -> float:
     """The number of cores that this process may use. Under a quota it may be a fraction."""
-    quotas: list[float] = [len(os.sched_getaffinity(0))]
+    quotas: list[float] = [allowed_cpus()]
     for folder in _cgroup_folders("cpu", proc, cgroups):
         numbers = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(numbers) == 2:
