@@ -11,8 +11,9 @@ import logging
 from collections.abc import Iterable
 from time import monotonic
 
-from opserve.models import policy
+from opserve.models import policy, room
 from opserve.models.background import Background
+from opserve.models.memory import CHECK_SECONDS, MemoryWatch
 from opserve.models.model import Model
 from opserve.models.states import Mode, ModelStatus, State
 from opserve.models.version import Context, Version
@@ -22,6 +23,7 @@ from opserve.store.records import StoredVersion
 from opserve.supervisor.supervisor import Loaded
 
 _TICK_SECONDS = 1
+_ROOM_SECONDS = 0.02  # between looks for a version that has fallen idle, while a job waits for memory
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +35,17 @@ class Reconciler:
         self._all: dict[str, Model] = {}  # also those that are still draining
         self._with_specs: set[Model] = set()  # in a model folder
         self._due: dict[Model, None] = {}  # for a pass, in order
+        self._preloading: set[Model] = set()  # whose default version loads only if there is memory to spare
+        self._ledger = context.files.supervisor.ledger
+        self._ledger.notify = self._schedule_room
+        self._memory = MemoryWatch(self._ledger, self.serving)
+        self._is_room_due = False
+        self._room_timer: asyncio.TimerHandle | None = None
         self._has_work = asyncio.Event()
         self._settings, self._context, self._background = settings, context, background
         background.start(self._run())
         background.repeat(_TICK_SECONDS, self._tick)
+        background.repeat(CHECK_SECONDS, self._memory.check)
 
     # What others may ask for.
 
@@ -56,11 +65,13 @@ class Reconciler:
         waiting = [model for model in known if model.mode is Mode.ON_DEMAND and model.wanted]
         for model in waiting[: max(0, self._settings.max_loaded - len(self.serving))]:
             self.set_mode(model.name, Mode.RESIDENT)
+            self._preloading.add(model)
 
     def set_mode(self, name: str, mode: Mode, *, retry: bool = False) -> None:
         """`retry` tries the versions that have failed again, without waiting out their pause."""
         if model := self._all.get(name):
             model.mode = mode
+            self._preloading.discard(model)
             for version in model.by_id.values():
                 if retry and version.state is State.FAILED:
                     version.tried_settings = None
@@ -110,6 +121,10 @@ class Reconciler:
         self._due[model] = None
         self._has_work.set()
 
+    def _schedule_room(self) -> None:
+        self._is_room_due = True
+        self._has_work.set()
+
     async def _tick(self) -> None:
         """Time alone makes a failure due for another try, and a version idle."""
         for model in self._all.values():
@@ -118,12 +133,17 @@ class Reconciler:
 
     async def _run(self) -> None:
         while await self._has_work.wait():
-            while self._due:
-                del self._due[model := next(iter(self._due))]
-                with self._background.logging_errors():
-                    self._reconcile(model)
-                model.reconciled.set()
-                model.reconciled.clear()
+            while self._due or self._is_room_due:
+                if self._due:
+                    del self._due[model := next(iter(self._due))]
+                    with self._background.logging_errors():
+                        self._reconcile(model)
+                    model.reconciled.set()
+                    model.reconciled.clear()
+                if self._is_room_due:
+                    self._is_room_due = False
+                    with self._background.logging_errors():
+                        self._make_room()
                 await asyncio.sleep(0)  # for requests, and first for those that waited for this model
             self._has_work.clear()
 
@@ -136,6 +156,8 @@ class Reconciler:
                 self._carry_out(model, action)
         if model.default and model.default.runner:
             model.mode = Mode.RESIDENT
+        if not (model.default and model.default.state is State.LOADING):
+            self._preloading.discard(model)
         self._update_indexes(model)
         for version in list(model.by_id.values()):
             if version.runner and version.id not in self.serving:
@@ -204,12 +226,39 @@ class Reconciler:
             return
         statuses = [version.status() for version in self.serving.values() if version.runner]
         for id in policy.evictions(statuses, newest.id, self._settings.max_loaded):
-            version = self.serving[id]
-            model = self._all[version.name]
-            if version is model.default and model.mode is Mode.RESIDENT:
-                model.mode = Mode.ON_DEMAND
-            version.stop()
-            self._schedule(model)
+            self._evict(self.serving[id])
+
+    def _evict(self, version: Version) -> None:
+        """It loads again when it is asked for."""
+        model = self._all[version.name]
+        if version is model.default and model.mode is Mode.RESIDENT:
+            model.mode = Mode.ON_DEMAND
+        version.stop()
+        self._schedule(model)
+
+    def _make_room(self) -> None:
+        defaults = (model.default for model in self._preloading if model.default)
+        preloads = {v.id: v for v in defaults if v.state is State.LOADING and not v.waiting_requests}
+        for step in room.next_steps(self._memory.status(preloads), monotonic()):
+            self._is_room_due = True
+            match step:
+                case room.Grant(waiter, size):
+                    self._ledger.grant(waiter, size)
+                case room.Refuse(waiter):
+                    self._ledger.refuse(waiter)
+                case room.Unload(id):
+                    self._evict(version := self.serving[id])
+                    log.info(
+                        "Unloaded, to free memory.", extra={"model": version.name, "version": version.number}
+                    )
+                case room.EndPreloading():
+                    log.info("Memory is full, so %d models will load on first use.", len(preloads))
+                    for version in preloads.values():
+                        self._evict(version)
+        if self._room_timer:
+            self._room_timer.cancel()
+        if self._ledger.waiting:
+            self._room_timer = asyncio.get_running_loop().call_later(_ROOM_SECONDS, self._schedule_room)
 
     def _is_stale(self, version: Version) -> bool:
         for (name, number), files in version.files.inlined.items():

@@ -32,16 +32,23 @@ class Registry:
         files = FileContext(self.store, supervisor, self._files_of)
         context = Context(files, self.cores, asyncio.Semaphore(max(4, settings.threads)), IdleWindows())
         self.reconciler = Reconciler(settings, context, self._background)
-        self.watcher = Watcher(settings, self.store, self.reconciler)
+        self.watcher = Watcher(settings, self.store, self.reconciler, supervisor)
         self.models = self.reconciler.models
 
     @property
     def ready(self) -> bool:
-        return self.watcher.ready
+        return self.watcher.ready and self.fault is None
+
+    @property
+    def fault(self) -> str | None:
+        """Why it can serve nothing. While some version serves, leaving the rotation would only do harm."""
+        return None if self.reconciler.serving else self.supervisor.fault
 
     async def open(self) -> None:
         """Starts to follow the store and the model folders."""
+        await self.supervisor.check_workers()
         await self.watcher.start(self._background)
+        self._background.repeat(_UPKEEP_SECONDS, self.supervisor.check_workers)
         self._background.repeat(_UPKEEP_SECONDS, self._keep_up_runners)
 
     async def close(self) -> None:

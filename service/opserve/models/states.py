@@ -37,7 +37,7 @@ class Mode(Enum):
     """How this server holds a model. Replicas that share a store may differ in it."""
 
     ON_DEMAND = auto()
-    RESIDENT = auto()  # its default version is kept loaded, until --max-loaded evicts it
+    RESIDENT = auto()  # its default version is kept loaded, until it has to make room for others
     UNLOADED = auto()  # through Triton's repository extension; no version of it runs
 
 

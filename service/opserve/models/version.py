@@ -25,6 +25,7 @@ from opserve.models.states import NEXT_STATES, Failure, State, VersionStatus
 from opserve.models.wanted import FolderSource, Source
 from opserve.repository.tensors import ShownTensors, complete_tensors
 from opserve.settings import ModelSettings
+from opserve.supervisor.ledger import loading_version
 from opserve.supervisor.supervisor import Loaded
 
 _LONGEST_PAUSE_SECONDS = 60  # before a failed load is tried again; it starts at 1 and doubles
@@ -79,6 +80,12 @@ class Version:
         """As the Open Inference Protocol shows them."""
         merges = self.info.get("batching", {}).get("enabled", False)
         return complete_tensors(self.signature, self.triton, merges)
+
+    @property
+    def is_returning(self) -> bool:
+        """It was idle and known to be sound, and is no less ready now that it is loading."""
+        was_idle = self.waiting_requests > 0 or self.stopped_at > -math.inf
+        return self.state is State.LOADING and was_idle and bool(self.info) and self.failure is None
 
     def allocate(self, size: int) -> Array:
         """Memory that its worker can read, if it has one. Any thread may ask."""
@@ -196,9 +203,11 @@ class Version:
             self.runner, self.stopped_at = None, monotonic()
             self.info = self.info | {"batching": runner.scheduler.verdict.to_json()}
             self._draining.append(runner)
+            runner.worker.is_retired = True
             runner.retire()
 
     async def _try_launch(self, settings: ModelSettings) -> Loaded | OpserveError:
+        loading_version.set(self.id)
         try:
             async with self._context.load_slots:
                 return await self.launch(settings)

@@ -13,6 +13,7 @@ from opserve.repository.layouts import FolderModel
 from opserve.settings import ServerSettings
 from opserve.store.records import ModelRecord
 from opserve.store.store import Store
+from opserve.supervisor.supervisor import Supervisor
 
 POLL_SECONDS = 1
 _FIRST_ANSWER_SECONDS = 5  # after which an unreachable store no longer keeps the folders' models waiting
@@ -23,11 +24,13 @@ log = logging.getLogger(__name__)
 
 
 class Watcher:
-    def __init__(self, settings: ServerSettings, store: Store, reconciler: Reconciler) -> None:
+    def __init__(
+        self, settings: ServerSettings, store: Store, reconciler: Reconciler, supervisor: Supervisor
+    ) -> None:
         self.ready = False  # every model of the first look has loaded or failed
         self.records: dict[str, ModelRecord] = {}
         self.in_folders: dict[str, FolderModel] = {}
-        self._store, self._reconciler = store, reconciler
+        self._store, self._reconciler, self._supervisor = store, reconciler, supervisor
         self._folders = ModelFolders(settings.models, settings.model_name)
         self._has_folders = bool(settings.models)
         self._store_answered = asyncio.Event()
@@ -91,7 +94,8 @@ class Watcher:
         for name in names:
             await self._reconciler.loaded(name)
         self.ready = True
-        log.info("Ready. Models: %d.", len(self._reconciler.models))
+        if not self._supervisor.fault:
+            log.info("Ready. Models: %d.", len(self._reconciler.models))
         if is_late:
             await self._store_answered.wait()
             self._reconciler.preload(self._most_recent())

@@ -31,6 +31,10 @@ class ForkClient:
         self._turn = asyncio.Lock()
         self._launch()
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     async def prepare(self, setup: "Setup") -> None:
         """Loads the custom ops."""
         self._greeting = pickle.dumps(setup)

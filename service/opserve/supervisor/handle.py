@@ -32,6 +32,8 @@ class Worker:
         self.mailboxes = mailboxes
         self.scratch = scratch  # which the worker makes
         self.pid = 0
+        self.is_retired = False  # it ends once it has answered the requests that it has
+        self.is_killed = False
         self._lifeline = lifeline
         self._reader: asyncio.StreamReader
         self._writer: asyncio.StreamWriter
@@ -87,6 +89,7 @@ class Worker:
         self.kill()
 
     def kill(self) -> None:
+        self.is_killed = True
         with contextlib.suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import logging
 import os
 import shutil
 import tempfile
@@ -36,14 +37,19 @@ from opserve.ipc.messages import (
 from opserve.settings import ModelSettings, ServerSettings
 from opserve.supervisor.fork_client import ForkClient
 from opserve.supervisor.handle import Worker, describe_exit
-from opserve.system.machine import usable_memory
+from opserve.supervisor.ledger import Claim, Ledger, NoRoom
+from opserve.supervisor.needs import BARE_WORKER, Need, Needs
 
 MODEL_FILE = "model.onnx"
 _TRIAL_SHARE = 1 / 8  # of the time to load
 _SLOWEST_BYTES_A_SECOND = 10e6  # a large model gets time in proportion
 _GROWTH_WHEN_DECODED = 4  # "0," becomes 8 bytes
+_STACK_BYTES = 8 << 20  # of a thread, which all count against a worker's limit though few are used
+_NO_WORKER = "No worker could be started; see the server's log."
 
 Resolver = Callable[[str, int | None], Awaitable[Path]]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,13 @@ class _TrialEnded(InvalidModel):
     """The model loaded, and then its first runs crashed, hung or ran out of memory."""
 
 
+class _Outgrown(Exception):
+    """The job took more memory than was free, and can start again with more."""
+
+    def __init__(self, used: int, in_trials: bool) -> None:
+        self.need = Need(used, 2 * used, in_trials)
+
+
 class Supervisor:
     def __init__(self, settings: ServerSettings, fork_client: ForkClient) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="opserve-"))
@@ -67,7 +80,10 @@ class Supervisor:
             fcntl.flock(self._claim, fcntl.LOCK_SH)
         self._settings = settings
         self._fork_client = fork_client
-        self._memory = usable_memory()
+        self.ledger = Ledger(settings.max_memory_mb << 20, settings.load_timeout_s, fork_client)
+        self.fault: str | None = None  # why no worker can be started
+        self._is_in_doubt = True  # whether one can
+        self._needs = Needs()
         self._descriptions: dict[Job, bytes] = {}
 
     async def open(self) -> None:
@@ -75,6 +91,32 @@ class Supervisor:
         await self._fork_client.prepare(
             Setup(tuple(settings.ops), settings.log_format, settings.log_level, self.scratch)
         )
+
+    async def check_workers(self) -> None:
+        """Starts a worker to see if that can be done: at first, and after any that did not start."""
+        if not self._is_in_doubt:
+            return
+        before = self.fault
+        try:
+            async with self.ledger.room(BARE_WORKER, is_load=False), self._worker(1) as worker:
+                worker.send(Assignment(ListOps(), self.ledger.limit, worker.scratch))
+                await worker.receive()
+                worker.discard()
+                await asyncio.shield(worker.ended)
+            self.fault, self._is_in_doubt = None, False
+        except NoRoom:
+            self.fault = (
+                f"No worker can be started: the server itself takes {self.ledger.base >> 20} MiB, "
+                f"and --max-memory-mb is {self._settings.max_memory_mb}; raise it."
+            )
+        except EOFError:
+            self.fault = _NO_WORKER
+        except OpserveError as error:
+            self.fault = error.message
+        if self.fault and not before:
+            log.error("%s", self.fault)
+        elif before and not self.fault:
+            log.info("Workers can be started again.")
 
     def close(self) -> None:
         self._fork_client.close()
@@ -147,27 +189,65 @@ class Supervisor:
 
     async def _load(self, job: LoadModel, settings: ModelSettings) -> Loaded:
         size = await asyncio.to_thread(_size_of, job.path.parent, deep=True)
-        default_memory = max(self._memory // 2, 3 * size + (512 << 20))
-        memory = settings.memory_mb << 20 if settings.memory_mb else default_memory
-        async with self._worker(job.most_instances) as worker:
-            report: ValidationReport = await self._run_job(
-                worker, Assignment(job, memory, worker.scratch), size
-            )
+        total = self.ledger.limit + _STACK_BYTES * job.cores
+        usual = min(max(self.ledger.limit // 2, 3 * size + (512 << 20)), total)
+        memory = settings.memory_mb << 20 if settings.memory_mb else usual
+        try:
+            worker, report = await self._run_in_room(job, memory, size)
+        except InvalidModel as error:
+            # A higher memory_mb, which that error asks for, would not help.
+            if _is_out_of_memory(error) and memory >= self.ledger.limit - self.ledger.base:
+                raise self._refusal(Need(memory, memory, isinstance(error, _TrialEnded))) from None
+            raise
         worker.keep_instances(report.plan.instances)
         return Loaded(worker, report, settings)
 
     async def _do(self, job: Job, size: int = 0, resolver: Resolver | None = None) -> Any:
-        async with self._worker(0) as worker:
-            assignment = Assignment(job, max(self._memory // 2, 512 << 20), worker.scratch)
-            return await self._run_job(worker, assignment, size, resolver)
+        worker, result = await self._run_in_room(job, max(self.ledger.limit // 2, 512 << 20), size, resolver)
+        worker.discard()
+        return result
+
+    async def _run_in_room(
+        self, job: Job, memory: int, size: int, resolver: Resolver | None = None
+    ) -> tuple[Worker, Any]:
+        """A job that outgrows its room starts again with twice as much, until that is more than there is."""
+        need, instances = await asyncio.to_thread(self._needs.of, job, size), 0
+        if isinstance(job, LoadModel):
+            instances = job.most_instances
+        while True:
+            try:
+                async with (
+                    self.ledger.room(need, is_load=instances > 0) as claim,
+                    self._worker(instances) as worker,
+                ):
+                    with self.ledger.watching(claim, worker):
+                        assignment = Assignment(job, memory, worker.scratch)
+                        result = await self._run_job(worker, claim, assignment, size, resolver)
+                    if instances:
+                        await self.ledger.settle(claim, worker)
+                        self._needs.note(job, Need(0, max(claim.peak, BARE_WORKER.least)))
+                    return worker, result
+            except _Outgrown as outgrown:
+                self._needs.note(job, need := outgrown.need)
+            except NoRoom:
+                raise self._refusal(need) from None
+
+    def _refusal(self, need: Need) -> InvalidModel:
+        refusal = self.ledger.refusal(need.least)
+        return _TrialEnded(refusal.message, problems=refusal.problems) if need.in_trials else refusal
 
     @contextlib.asynccontextmanager
     async def _worker(self, instances: int) -> AsyncIterator[Worker]:
         instance_bytes = (_GROWTH_WHEN_DECODED * max(self._settings.max_body_mb, 128) + 1) << 20
         try:
             worker = await Worker.start(self._fork_client, self.scratch, instances, instance_bytes)
-        except OSError as error:
-            raise Unavailable(f"No worker could be started ({error.strerror}); lower --max-loaded.") from None
+        except Exception as error:
+            self._is_in_doubt = True
+            if isinstance(error, OpserveError):
+                raise
+            cause = error.strerror if isinstance(error, OSError) else repr(error)
+            remedy = "check the server's limits on files, processes and memory, or lower --max-loaded"
+            raise Unavailable(f"No worker could be started ({cause}); {remedy}.") from None
         try:
             yield worker
         except BaseException:
@@ -176,7 +256,7 @@ class Supervisor:
             raise
 
     async def _run_job(
-        self, worker: Worker, assignment: Assignment, size: int, resolver: Resolver | None = None
+        self, worker: Worker, claim: Claim, assignment: Assignment, size: int, resolver: Resolver | None
     ) -> Any:
         seconds, in_trials = self._settings.load_timeout_s + size / _SLOWEST_BYTES_A_SECOND, False
         worker.send(assignment)
@@ -194,16 +274,25 @@ class Supervisor:
             remedy = "look for an endless Loop, or raise --load-timeout-s"
             raise _ended(in_trials, "timeout", f"did not finish in {seconds:.3g} s; {remedy}") from None
         except EOFError:
+            if claim.is_outgrown:
+                raise _Outgrown(claim.used, in_trials) from None
             if not worker.pid:
-                raise Unavailable("No worker could be started; see the server's log.") from None
+                self._is_in_doubt = True
+                raise Unavailable(_NO_WORKER) from None
             how = describe_exit(await asyncio.shield(worker.ended))
             remedy = "check the model for faults such as integer overflow, or raise memory_mb"
             raise _ended(in_trials, "crashed", f"ended its worker with {how}; {remedy}") from None
+        if claim.is_outgrown:  # just as it finished
+            raise _Outgrown(claim.used, in_trials)
         if isinstance(message, Done):
             return message.result
-        if in_trials and message.problems and message.problems[0].code == "out_of_memory":
+        if in_trials and _is_out_of_memory(message):
             raise _TrialEnded(message.message, problems=message.problems)
         raise message
+
+
+def _is_out_of_memory(error: OpserveError) -> bool:
+    return bool(error.problems) and error.problems[0].code == "out_of_memory"
 
 
 def _ended(in_trials: bool, how: str, what: str) -> InvalidModel:
