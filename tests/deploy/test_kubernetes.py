@@ -125,6 +125,7 @@ class TestAgainstTheApiServer:
         assert container["image"] == "registry.example.com/opserve:0.1.0"
         store = container["env"][0]["valueFrom"]["secretKeyRef"]
         assert cluster.kubectl("get", "secret", store["name"], f"--output=jsonpath={{.data.{store['key']}}}")
+        assert cluster.kubectl("get", "secret", store["name"], "--output=jsonpath={.data.AWS_REGION}")
 
     @pytest.mark.parametrize("pod", [POD, KSERVE_POD], ids=["base", "kserve"])
     def test_the_pods_meet_the_restricted_standard(self, cluster, pod):
