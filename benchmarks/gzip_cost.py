@@ -3,6 +3,7 @@
 python benchmarks/gzip_cost.py [--parts json binary]
 """
 
+import random
 import statistics
 import sys
 from argparse import Namespace
@@ -24,6 +25,7 @@ CLIENTS = {
 
 
 def compare(label: str, rounds: int, **extra: object) -> Iterator[Figure]:
+    """The clients take turns in random order. A time is the first decile."""
     length, width = REPLY_SHAPE
     model = Chain().add("MatMul", (1, width)).model([length, 1], [length, width]).SerializeToString()
     seconds: dict[str, list[float]] = {client: [] for client in CLIENTS}
@@ -31,11 +33,11 @@ def compare(label: str, rounds: int, **extra: object) -> Iterator[Figure]:
     with serving({"m": model}) as server, Connection(server.port) as connection:
         for seed in range(rounds):
             request = inference("m", floats(1, length, 1, seed=seed), **extra)
-            for client, headers in CLIENTS.items():
+            for client, headers in random.Random(seed).sample(list(CLIENTS.items()), len(CLIENTS)):
                 message = replace(request, headers={**request.headers, **headers}).on_the_wire()
                 seconds[client].append(connection.exchange(message))
                 sizes[client] = connection.reply_bytes
-    plain, unasked, asked = (statistics.median(seconds[client]) for client in CLIENTS)
+    plain, unasked, asked = (statistics.quantiles(seconds[client], n=10)[0] for client in CLIENTS)
     saved_megabits = 8e-6 * (sizes["plain"] - sizes["asked"])
     detail = (
         f"{sizes['plain'] / 1000:.0f} kB in {1000 * plain:.2f} ms; "
