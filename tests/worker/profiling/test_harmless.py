@@ -1,6 +1,8 @@
 """Profiling fails no request, and holds up none that did not ask for it."""
 
+import resource
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -79,14 +81,11 @@ def test_repeats_give_way_to_parallel_runs_without_a_crash(server):
         getattr(model.graph, field).extend(getattr(square, field))
     server.upload("mixed", model, instances=2, threads=2)
 
-    def burst_is_sampled():
+    for _ in range(5):
         with ThreadPoolExecutor(3) as pool:
             replies = pool.map(server.infer, ["mixed"] * 3, [{"t0": [1]}] * 3)
             assert list(replies) == [{"y": [1], "z": [[384]]}] * 3
-        return read_timings(server, "mixed")["runs"]
-
-    for _ in range(5):
-        burst_is_sampled()
+        time.sleep(0.06)  # a repeat has just begun when the next requests come
     sampled(server, "mixed")
     assert metric(server, "opserve_worker_restarts_total", model="mixed") == 0
 
@@ -108,6 +107,21 @@ def test_sampling_goes_on_after_its_folder_is_removed(start_server, tmp_path):
     assert (reply["outputs"], reply["timings"]["nodes"]) == ({"y": [0]}, [])
     folder.unlink()
     assert list(profile(server, "swept", {"x": [0]})[0]) == ["sine"]
+
+
+@pytest.mark.parametrize("short_of", ["disk", "memory"])
+def test_a_worker_with_no_room_for_a_profile_answers(server, short_of):
+    others = set(server.workers())
+    server.upload(short_of, negations(400))
+    [worker] = set(server.workers()) - others
+    if short_of == "disk":
+        worker.rlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    else:
+        worker.rlimit(resource.RLIMIT_DATA, (worker.memory_info().data + (512 << 10),) * 2)
+    for asks in ("false", "true") * 2:
+        assert server.infer(short_of, {"t0": [-2]}, timings=asks) == {"y": [2]}
+    assert read_timings(server, short_of)["runs"] == 0
+    assert worker.is_running()
 
 
 @pytest.fixture

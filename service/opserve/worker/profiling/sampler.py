@@ -112,7 +112,7 @@ class RunSampler:
 
     def _fits(self, order: RunBatch) -> bool:
         """A caller waits for its profile to be read too, and a loop may have to be given up."""
-        seconds = self._overhead.seconds * (3 if order.wants_profile else 1)
+        seconds = self._overhead.seconds * (2 if order.wants_profile else 1)
         if self._profiler.has_loops and not (order.wants_profile and math.isinf(self._novelty.last_seconds)):
             seconds += 3 * self._novelty.last_seconds
         return seconds <= order.profiling_seconds

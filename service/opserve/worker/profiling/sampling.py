@@ -87,11 +87,14 @@ class Overhead:
 
     def __init__(self, nodes: int) -> None:
         self._nodes = nodes
+        self._least = math.inf
         self._per_node: deque[float] = deque([_SECONDS_A_NODE], maxlen=5)
         self.seconds = _SECONDS_A_PROFILE + nodes * _SECONDS_A_NODE
 
     def record(self, seconds: float, executions: int) -> None:
-        """The lower median is used, so that a few runs that lost their core do not stop the sampling."""
+        """Runs that lost their core count for little, or nothing would be profiled to correct them."""
         if executions >= _NODES_TO_MEASURE:
             self._per_node.append(seconds / executions)
-            self.seconds = _SECONDS_A_PROFILE + self._nodes * statistics.median_low(self._per_node)
+            self._least = min(self._least, seconds / executions)
+            per_node = min(statistics.median_low(self._per_node), 2 * self._least)
+            self.seconds = _SECONDS_A_PROFILE + self._nodes * per_node
