@@ -69,6 +69,11 @@ class ServerSettings(BaseModel):
         ge=1,
         description="Versions that stay loaded; by default one for each 128 MiB of memory, up to 256.",
     )
+    max_memory_mb: int = Field(
+        default_factory=lambda: usable_memory() >> 20,
+        ge=1,
+        description="Memory for the server and all its workers, in MiB; by default, all that is allowed.",
+    )
     idle_unload_s: float = Field(
         default=300, gt=0, description="Idle time that unloads a version other than the default."
     )

@@ -79,16 +79,20 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         "out_of_memory": _at(
             500, "error", means="A run or loading needs more than the `memory_mb` setting allows."
         ),
+        "not_enough_memory": _at(
+            "error", means="The model would not fit within `--max-memory-mb` even if it were alone."
+        ),
         "worker_died": _at(500, means="The worker process ended on this request."),
         "internal_error": _at(500, means="The server failed, and its log has the cause."),
         "not_ready": _at(
-            503, means="The model is unloaded or could not be loaded, or the server is starting or stopping."
+            503, means="The model is unloaded or could not be loaded, or the server is starting or stopping, "
+            "or cannot start a worker."
         ),
         "queue_full": _at(503, means="The model's queue is full."),
         "overloaded": _at(
             503,
             means="The server has too much work to answer before the deadline, too many connections, or too "
-            "many large requests or replies under way.",
+            "many large requests or replies under way; or no memory came free for a load.",
         ),
         "unavailable": _at(
             503, means="The server cannot do this now, for a reason that has no code of its own."

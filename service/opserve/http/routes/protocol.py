@@ -52,10 +52,11 @@ async def server_live() -> Response:
 
 @public.get("/v2/health/ready")
 async def server_ready(server: Server) -> Response:
-    """Ready once the models found at the start have loaded or failed, and until it is told to stop."""
+    """Ready once the models found at the start have loaded or failed, unless no worker can start."""
     if server.registry.ready and not server.is_stopping():
         return JsonResponse({"live": True, "ready": True})
-    return _not_ready("The server is starting or stopping; try again shortly.", live=True)
+    reason = server.registry.fault or "The server is starting or stopping; try again shortly."
+    return _not_ready(reason, live=True)
 
 
 @user.get("/v2")
@@ -117,7 +118,7 @@ async def _readiness(server: Parts, name: str, number: int | None) -> Response:
     state = state_of(model, version)
     if version and state == "idle" and not version.info:  # only loading tells whether its file is sound
         await server.registry.acquire(name, number)
-    if state in SERVING_STATES:
+    if state in SERVING_STATES or (version and version.is_returning):
         return JsonResponse({"name": name, "ready": True})
     return _not_ready(f"Model {name!r} is {state}. {error_of(model, version) or ''}".strip(), name=name)
 
