@@ -59,6 +59,9 @@ class ServerSettings(BaseModel):
         default=[],
         description="A host name, such as a proxy's, that requests and web pages may use. Repeatable.",
     )
+    tokens: Path | None = Field(
+        default=None, description="A TOML file of named tokens, each with a role and its models."
+    )
     threads: int = Field(
         default_factory=usable_cores,
         ge=1,

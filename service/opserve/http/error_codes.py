@@ -85,8 +85,9 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         "worker_died": _at(500, means="The worker process ended on this request."),
         "internal_error": _at(500, means="The server failed, and its log has the cause."),
         "not_ready": _at(
-            503, means="The model is unloaded or could not be loaded, or the server is starting or stopping, "
-            "or cannot start a worker."
+            503,
+            means="The model is unloaded or could not be loaded, or the server is starting or stopping, "
+            "or cannot start a worker.",
         ),
         "queue_full": _at(503, means="The model's queue is full."),
         "overloaded": _at(

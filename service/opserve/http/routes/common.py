@@ -10,6 +10,7 @@ from fastapi import APIRouter, Depends, Request
 from starlette.responses import StreamingResponse
 
 from opserve.http.access import Access
+from opserve.http.identity import Identity
 from opserve.http.inference import version_number
 from opserve.inference.entry import Inference
 from opserve.models.changes import Changes
@@ -48,6 +49,11 @@ async def _is_user(request: Request, server: Server) -> bool:
     return server.access.is_user(dict(request.headers.raw))
 
 
+async def _identity(request: Request) -> Identity:
+    return Identity()
+
+
+Who = Annotated[Identity, Depends(_identity)]
 IsUser = Annotated[bool, Depends(_is_user)]  # for a public route, which tells a user more
 Number = Annotated[int | None, Depends(_number)]
 Scratch = Annotated[Path, Depends(_scratch)]
