@@ -5,13 +5,12 @@ import io
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from PIL import Image
 
+from batching.truth import harmless_with_custom_ops as harmless
 from batching.truth import merging_is_harmless
 from opserve.batching.analysis import analyse_rows
-from opserve_ops import registry
 from opserve_ops.kernels import KERNEL_DOMAIN, write_kernels
 from support.models import minilm_file, parse
 
@@ -34,13 +33,6 @@ def Doubled(x):
 def Centred(x):
     return x - x.mean(axis=0)
 """
-
-
-def harmless(model, requests):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    _kept = registry.register(options, model)
-    return merging_is_harmless(onnxruntime.InferenceSession(model.SerializeToString(), options), requests)
 
 
 def text_pipeline(ending, side="Right"):

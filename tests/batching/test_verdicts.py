@@ -93,6 +93,8 @@ REFUSED = {
     "y = Transpose <perm=[1,0,2]> (x)": "leaves the batch on axis 1 of output 'y'",
     "y = Flatten <axis=2> (x)": "more than one row for each input row",
     "n = Shape(x)  y = Cast <to=1> (n)": "puts the batch size into output 'y'",
+    "s = Constant <value_ints=[3]> ()  y = Slice(x, zero, s)": "slices across the batch axis",
+    "parts = SplitToSequence(x)  y = SequenceAt(parts, i0)": "splits across the batch axis",
     "y = Squeeze(x)": "drops axes of size 1",
     "y = Concat <axis=0> (x, x)": "joins across the batch axis",
     "f = Flatten(x)  y = Gemm <transB=1> (f, f)": "pairs every row with every other row",
@@ -146,6 +148,16 @@ PASSED = [
     "  top = ReduceMax <keepdims=0> (x, last)  best = ArgMax <axis=1> (top)"
     "  places = Concat <axis=1> (column, best)  picked = GatherND(x, places)  less = Neg(picked)"
     "  y = ScatterND(x, places, less)",
+    # Sizes that are computed with floats must come out right for a Reshape to [-1, 2].
+    "s = Shape <start=2> (x)  f = Cast <to=1> (s)  h = Mul(f, half)  w = Floor(h)  end = Cast <to=7> (w)"
+    "  cut = Slice(x, zero, end, last)  y = Reshape(cut, pairs)",
+    "parts = SplitToSequence <axis=1, keepdims=0> (x)  a = SequenceAt(parts, i0)  b = SequenceAt(parts, i1)"
+    "  swapped = SequenceConstruct(b, a)  y = ConcatFromSequence <axis=1, new_axis=1> (swapped)",
+    # PyTorch's instance normalisation, with each row's channels folded into those of one sample.
+    "f = Reshape(x, one_sample)  n = Shape <end=1> (x)  w = Tile(gains, n)"
+    "  b, m, v = BatchNormalization <training_mode=1> (f, w, w, w, w)  s = Shape(x)  y = Reshape(b, s)",
+    "f = Reshape(x, one_sample)  n = Shape <end=1> (x)  w = Tile(gains, n)"
+    "  b = InstanceNormalization(f, w, w)  s = Shape(x)  y = Reshape(b, s)",
     # A state that grows, as in greedy decoding.
     "y = Loop(i2, yes, x) <body = b (int64 i, bool c, float[?,?,?] s) => (bool d, float[?,?,?] t)"
     " { d = Identity(c)  m = ReduceSum(s, one)  t = Concat <axis=1> (s, m) }>",
@@ -158,7 +170,8 @@ PASSED = [
 
 @pytest.mark.parametrize("nodes", PASSED, ids=range(len(PASSED)))
 def test_passed(nodes):
-    model = graph(nodes, keep_first=[0, -1], token=np.ones((1, 1, 2), np.float32))
+    shapes = {"keep_first": [0, -1], "pairs": [-1, 2], "one_sample": [1, -1, 2]}
+    model = graph(nodes, **shapes, token=np.ones((1, 1, 2), np.float32), gains=np.float32([1, 3]))
     verdict = analyse_rows(model)
     assert verdict.independent, verdict.reason
     assert merging_is_harmless(model, requests(2, 2))
@@ -221,6 +234,20 @@ def test_functions_are_followed_with_their_attributes(call, independent):
 def test_which_inputs_are_batched(inputs, nodes, batched):
     verdict = analyse_rows(graph(nodes, inputs))
     assert (verdict.independent, verdict.batched_inputs) == (True, batched)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "hint"),
+    [
+        ("float[T,N,2] x", "The batch seems to be on axis 1 of input 'x', but"),
+        ("float[5,?,2] x", "The batch seems to be on axis 1 of input 'x', but"),
+        ("float[N,2] x, float[2,2,N] k", "The batch is on axis 2 of input 'k', but"),
+        ("float[N,2] x", None),
+    ],
+)
+def test_a_batch_on_another_axis_is_pointed_out(inputs, hint):
+    reason = analyse_rows(graph("y = CumSum(x, i0)", inputs)).reason
+    assert hint in reason if hint else reason.endswith("accumulates across the batch axis.")
 
 
 def test_an_axis_that_a_request_can_override_is_not_trusted():

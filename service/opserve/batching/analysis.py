@@ -7,10 +7,13 @@ verdict: the worker also probes the model with real runs.
 """
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 
 import onnx
 
+from opserve.batching.other_axes import FreeAxes, Layout, describe_other_axes
 from opserve.batching.sizes import ROWS, Kind, Size, fresh, has, symbol
 from opserve.batching.values import AbstractValue
 from opserve.batching.walk import MixedRows, TooComplex, Walk
@@ -34,30 +37,54 @@ def analyse_rows(model: onnx.ModelProto) -> RowAnalysis:
 
     Whatever the verdict, `batched_inputs` says which inputs to stack if merging is forced.
     """
-    guesses = _guess_batched_inputs(model.graph)
-    if not guesses:
-        return RowAnalysis(False, "No input has a first axis of variable size to stack requests on.")
+    free = _free_axes(model.graph)
+    guesses = _guess_batched_inputs(free)
     try:
         walk = Walk(model)
-        first = _verdict(model, walk, guesses[0])
-        others = (_verdict(model, walk, guess) for guess in guesses[1:])
-        return first if first.independent else next((v for v in others if _merges_something(v, model)), first)
+        verdict = _best_verdict(model, walk, guesses)
+        if verdict.independent:
+            return verdict
+        hint = describe_other_axes(free, verdict.batched_inputs, partial(_mixes_nothing, model))
+        return replace(verdict, reason=f"{verdict.reason} {hint}".rstrip())
     except TooComplex:
         reason = "Loops or functions are nested too deeply to follow the batch axis through them."
     except Exception:
         _log.debug("The row analysis failed", exc_info=True)
         reason = "The batch axis cannot be followed through this graph."
-    return RowAnalysis(False, reason, batched_inputs=guesses[0])
+    return RowAnalysis(False, reason, batched_inputs=guesses[0] if guesses else frozenset())
 
 
-def _guess_batched_inputs(graph: onnx.GraphProto) -> list[frozenset[str]]:
-    """All inputs with a free first axis; then, as one may be a table, those that name that axis alike."""
+def _best_verdict(model: onnx.ModelProto, walk: Walk, guesses: list[frozenset[str]]) -> RowAnalysis:
+    if not guesses:
+        return RowAnalysis(False, "No input has a first axis of variable size to stack requests on.")
+    first = _verdict(model, walk, guesses[0])
+    others = (_verdict(model, walk, guess) for guess in guesses[1:])
+    return first if first.independent else next((v for v in others if _merges_something(v, model)), first)
+
+
+def _mixes_nothing(model: onnx.ModelProto, layout: Layout) -> bool:
+    try:
+        outputs = Walk(model).outputs(input_values(model, layout))
+    except TooComplex:
+        return False
+    return all(isinstance(output, AbstractValue) and not output.leak for output in outputs)
+
+
+def _free_axes(graph: onnx.GraphProto) -> FreeAxes:
     defaults = {tensor.name for tensor in graph.initializer}
+    shapes = {port.name: port.type.tensor_type.shape.dim for port in graph.input if port.name not in defaults}
+    return {
+        name: {axis: dim.dim_param for axis, dim in enumerate(dims) if not _is_fixed(dim)}
+        for name, dims in shapes.items()
+    }
+
+
+def _guess_batched_inputs(free: FreeAxes) -> list[frozenset[str]]:
+    """All inputs with a free first axis; then, as one may be a table, those that name that axis alike."""
     groups: dict[str, set[str]] = {}
-    for port in graph.input:
-        dims = port.type.tensor_type.shape.dim
-        if port.name not in defaults and dims and not _is_fixed(dims[0]):
-            groups.setdefault(dims[0].dim_param, set()).add(port.name)
+    for name, axes in free.items():
+        if 0 in axes:
+            groups.setdefault(axes[0], set()).add(name)
     named = [frozenset(group) for group in groups.values()]
     if len(named) < 2:
         return named
@@ -68,16 +95,16 @@ def _merges_something(verdict: RowAnalysis, model: onnx.ModelProto) -> bool:
     return verdict.independent and len(verdict.shared_outputs) < len(model.graph.output)
 
 
-def input_values(model: onnx.ModelProto, batched: frozenset[str]) -> dict[str, AbstractValue]:
+def input_values(model: onnx.ModelProto, batch_axes: Mapping[str, int]) -> dict[str, AbstractValue]:
     """A request may override an initializer that is also an input, so its contents count as unknown."""
     graph = model.graph
     constants = {t.name for t in graph.initializer} if model.ir_version < _FIRST_IR_WITH_OVERRIDES else set()
-    return {p.name: _input(p, p.name in batched) for p in graph.input if p.name not in constants}
+    return {p.name: _input(p, batch_axes.get(p.name)) for p in graph.input if p.name not in constants}
 
 
 def _verdict(model: onnx.ModelProto, walk: Walk, batched: frozenset[str]) -> RowAnalysis:
     graph = model.graph
-    outputs = walk.outputs(input_values(model, batched))
+    outputs = walk.outputs(input_values(model, dict.fromkeys(batched, 0)))
     results = dict(zip((port.name for port in graph.output), outputs, strict=True))
     shared = frozenset(name for name, r in results.items() if isinstance(r, AbstractValue) and not r.varies)
     for name, result in results.items():
@@ -94,7 +121,7 @@ def _is_fixed(dim: onnx.TensorShapeProto.Dimension) -> bool:
     return dim.HasField("dim_value") and dim.dim_value >= 0
 
 
-def _input(port: onnx.ValueInfoProto, batched: bool) -> AbstractValue:
+def _input(port: onnx.ValueInfoProto, batch_axis: int | None) -> AbstractValue:
     if not port.type.tensor_type.HasField("shape"):
         return AbstractValue()
     sizes: list[Size] = [
@@ -105,7 +132,7 @@ def _input(port: onnx.ValueInfoProto, batched: bool) -> AbstractValue:
         else fresh()
         for dim in port.type.tensor_type.shape.dim
     ]
-    return AbstractValue((ROWS, *sizes[1:]) if batched else tuple(sizes))
+    return AbstractValue(tuple(ROWS if axis == batch_axis else size for axis, size in enumerate(sizes)))
 
 
 def _output_fault(graph: onnx.GraphProto, name: str, value: AbstractValue) -> MixedRows | None:

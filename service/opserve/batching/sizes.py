@@ -98,6 +98,11 @@ def varies(size: object) -> bool:
     return has(size, Kind.ROWS) or has(size, Kind.PADDED)
 
 
+def pads_only_at_end(size: Size) -> bool:
+    """Not so for the batch axis, or for one such as heads*length, which has padding after each head."""
+    return not has(size, Kind.ROWS) and (not has(size, Kind.PADDED) or key_of(size) is not None)
+
+
 def is_nonnegative(size: Size) -> bool:
     return not has(size, Kind.NUMBER) and all(factor >= 0 for factor in _terms(size).values())
 

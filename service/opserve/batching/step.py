@@ -43,21 +43,21 @@ class Step:
         self.run_graph = run_graph
         self.masked = any(value.masked for value in inputs if value)
         self.varies = any(value.varies for value in inputs if value)
-        self._inputs = inputs
+        self.inputs = inputs  # looking at one here does not count as asking for it
         self._read: set[int] = set()
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return onnx.helper.get_attribute_value(self.attributes[name]) if name in self.attributes else default
 
     def has(self, index: int) -> bool:
-        return index < self.input_count and self._inputs[index] is not None
+        return index < self.input_count and self.inputs[index] is not None
 
     def given(self) -> list[int]:
         return [index for index in range(self.input_count) if self.has(index)]
 
     def raw(self, index: int) -> AbstractValue:
         """An input that may hold the batch size or row numbers, for rules that keep track of those."""
-        value = self._inputs[index]
+        value = self.inputs[index]
         if value is None:
             raise Mixing("lacks an input that it needs")
         self._read.add(index)
@@ -99,7 +99,10 @@ class Step:
         return axis_in(rank, self.attribute("axis", default))
 
     def across(self, sizes: Iterable[Size], verb: str, *, maskable: bool = False) -> None:
-        """States that the op combines different positions on axes of these sizes."""
+        """States that the op combines different positions on axes of these sizes.
+
+        It is `maskable` if it ignores the padding of its inputs, given that a mask was applied to one.
+        """
         for size in sizes:
             if has(size, Kind.ROWS):
                 raise Mixing(f"{verb} across the batch axis")

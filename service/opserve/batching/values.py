@@ -14,6 +14,7 @@ from opserve.batching.sizes import Kind, Mixing, Size, derive, has, key_of, per_
 MAX_CONTENTS = 128  # elements; enough for shapes, pads, axes and the sizes of a Split
 
 Shape: TypeAlias = tuple[Size, ...]
+Span: TypeAlias = tuple[float, float]  # the least and the greatest value
 Contents: TypeAlias = npt.NDArray[np.object_]  # of int, float, Formula and Real
 
 
@@ -29,6 +30,13 @@ class Positions(NamedTuple):
 
     stride: Size
     below: Size | None  # None: the offset may be anything
+
+
+class Bounds(NamedTuple):
+    """What a tensor with one padded axis holds at a row's own positions, and in the padding after them."""
+
+    real: Span
+    padded: Span
 
 
 ROW_NUMBERS = Positions(1, 1)
@@ -48,6 +56,8 @@ class AbstractValue:
     positions: Positions | None = None
     rows_first: bool = False  # of unknown rank, with one row for each input row
     masked: bool = False  # a tokenizer's mask has been applied to it
+    bounds: Bounds | None = None  # None: any finite numbers
+    items: "tuple[AbstractValue, ...] | None" = None  # it is a sequence of these
     axis: int | None = field(init=False, default=None)  # the one that holds the batch
     leak: str | None = field(init=False, default=None)  # what it reveals about the batch
     varies: bool = field(init=False, default=False)  # between a request alone and merged
@@ -58,6 +68,8 @@ class AbstractValue:
             self.leak = "a row's position in the batch"
         elif self.contents is not None:
             self.leak = _leak(self.contents)
+        elif self.items and any(item.varies for item in self.items):
+            self.leak = "a sequence of whole batches"
         self.varies = self.rows_first or bool(self.leak) or any(map(varies, self.shape or ()))
 
     @property

@@ -9,6 +9,8 @@ from typing import TypeAlias
 
 import onnx
 
+from opserve.batching.folding import folded
+from opserve.batching.masks import bounds_after
 from opserve.batching.rules import randomness
 from opserve.batching.rules.table import MASK_SPENDING_OPS, rules_for
 from opserve.batching.sizes import Mixing
@@ -134,9 +136,7 @@ class Walk:
         result = self._rules[key](step)
         step.check_unread()
         values = [result] if isinstance(result, AbstractValue) else list(result)
-        if step.masked and step.op not in MASK_SPENDING_OPS:
-            return [replace(value, masked=value.axis is not None) for value in values]
-        return values
+        return [_with_padding(step, folded(step, value)) for value in values]
 
     def _call(
         self,
@@ -153,6 +153,14 @@ class Walk:
         self._nodes(function.node, scope, frame)
         results = (scope[name] for name in function.output[: len(node.output)])
         return [MixedRows(node, f"calls {r.describe()}") if isinstance(r, MixedRows) else r for r in results]
+
+
+def _with_padding(step: Step, value: AbstractValue) -> AbstractValue:
+    """Adds what is known of an output's padded positions."""
+    masked = value.axis is not None if step.masked and step.op not in MASK_SPENDING_OPS else value.masked
+    bounds = bounds_after(step, value)
+    unchanged = masked == value.masked and bounds is value.bounds
+    return value if unchanged else replace(value, masked=masked, bounds=bounds)
 
 
 def _domain(name: str) -> str:

@@ -3,17 +3,26 @@
 Such an op keeps rows apart if none of those axes holds the batch.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
-from opserve.batching.sizes import Formula, Kind, Mixing, fresh, has, product, varies
+from opserve.batching import masks
+from opserve.batching.sizes import Formula, Kind, Mixing, Size, fresh, has, pads_only_at_end, product, varies
 from opserve.batching.step import MICROSOFT, Step, axis_in, replaced, rule_for
-from opserve.batching.values import AbstractValue, Positions, Shape, broadcast, known
+from opserve.batching.values import AbstractValue, Positions, Shape, broadcast, check_same_rows, known
 
-_MASKABLE_REDUCTIONS = {"ReduceL1", "ReduceL2", "ReduceMax", "ReduceMin", "ReduceSum", "ReduceSumSquare"}
+_IGNORES_PADDING: dict[str, Callable[[AbstractValue], bool]] = {
+    **dict.fromkeys(
+        ("ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSquare"), lambda value: masks.adds_nothing([value])
+    ),
+    "ReduceLogSumExp": masks.has_no_share,
+    "ReduceMax": masks.never_largest,
+    "ReduceMin": masks.never_smallest,
+}
 
 
 def _reduced(step: Step, shape: Shape, axes: Collection[int]) -> Shape:
-    step.across((shape[axis] for axis in axes), "reduces", maskable=step.op in _MASKABLE_REDUCTIONS)
+    maskable = step.op in _IGNORES_PADDING and _IGNORES_PADDING[step.op](step.data(0))
+    step.across((shape[axis] for axis in axes), "reduces", maskable=maskable)
     if step.attribute("keepdims", 1):
         return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
@@ -47,14 +56,16 @@ def _softmax(step: Step) -> AbstractValue:
     # Before opset 13 it flattened everything from its axis on.
     flattens = step.attribute("opset", step.opset) < 13
     axis = step.axis(len(shape), 1 if flattens and step.op != "QLinearSoftmax" else -1)
-    step.across(shape[axis:] if flattens else [shape[axis]], "normalises", maskable=True)
-    return AbstractValue(shape)
+    sizes = shape[axis:] if flattens else [shape[axis]]
+    step.across(sizes, "normalises", maskable=masks.has_no_share(step.data(0)))
+    weighs_padding = step.op == "Softmax" and any(has(size, Kind.PADDED) for size in sizes)
+    return AbstractValue(shape, bounds=masks.SHARES if weighs_padding else None)
 
 
 def _accumulate(step: Step) -> AbstractValue:
     shape = step.data(0).dims
     size = shape[axis_in(len(shape), step.number(1))]
-    if has(size, Kind.ROWS) or step.attribute("reverse", 0):  # going forwards, padding comes last
+    if not pads_only_at_end(size) or step.attribute("reverse", 0):  # going forwards, padding comes last
         step.across([size], "accumulates")
     return AbstractValue(shape)
 
@@ -103,12 +114,42 @@ def _normalise_each_sample(step: Step) -> AbstractValue:
     return AbstractValue(shape)
 
 
-def _batch_normalise(step: Step) -> AbstractValue:
+def _normalise_each_channel(step: Step) -> AbstractValue:
     shape = step.data(0).dims
-    training = step.attribute("training_mode", 0) or step.output_count > 1
-    per_element = not step.attribute("spatial", 1)
-    step.across(shape if training else shape[1:] if per_element else shape[1:2], "normalises")
+    step.across(shape[2:], "normalises")
+    _per_channel(step, shape[1])
     return AbstractValue(shape)
+
+
+def _batch_normalise(step: Step) -> list[AbstractValue]:
+    shape = step.data(0).dims
+    if not step.attribute("spatial", 1):
+        step.across(shape[1:], "normalises")
+    if step.attribute("training_mode", 0) or step.output_count > 1:
+        step.across(replaced(shape, 1), "normalises")
+    channels = shape[1] if len(shape) > 1 else 1
+    _per_channel(step, channels)
+    return [AbstractValue(shape), AbstractValue((channels,)), AbstractValue((channels,))]
+
+
+def _per_channel(step: Step, channels: Size) -> None:
+    """Exporters write a layer normalisation by folding the rows into the channels, with parameters to fit."""
+    parameters = range(1, step.input_count)
+    if has(channels, Kind.ROWS) and all(step.data(index).axis is not None for index in parameters):
+        step.aligned(parameters, channels)
+    else:
+        step.across([channels], "normalises")
+        for index in parameters:
+            step.fixed(index)
+
+
+def _loss(step: Step) -> list[AbstractValue]:
+    scores = step.data(0).dims
+    targets = replaced(scores, 1)
+    step.across(scores[1:2] if step.attribute("reduction") == b"none" else scores, "reduces")
+    check_same_rows(targets, step.data(1).dims)
+    loss = targets if step.attribute("reduction") == b"none" else ()
+    return [AbstractValue(loss), AbstractValue(scores)]
 
 
 def _normalise_along(step: Step) -> AbstractValue:
@@ -136,8 +177,8 @@ def _fourier(step: Step) -> AbstractValue:
 
 
 RULES = {
-    **rule_for(" ".join(_MASKABLE_REDUCTIONS), _reduce),
-    **rule_for("ReduceLogSum ReduceLogSumExp ReduceMean", _reduce),
+    **rule_for(" ".join(_IGNORES_PADDING), _reduce),
+    **rule_for("ReduceLogSum ReduceMean", _reduce),
     **rule_for("ReduceProd", _reduce_product),
     **rule_for("ArgMax ArgMin", _arg_extreme),
     **rule_for("Hardmax LogSoftmax Softmax", _softmax),
@@ -150,9 +191,11 @@ RULES = {
     **rule_for("Inverse", _square_matrices, MICROSOFT),
     **rule_for("LayerNormalization RMSNormalization SimplifiedLayerNormalization", _normalise_from_axis),
     **rule_for("SkipLayerNormalization SkipSimplifiedLayerNormalization", _skip_and_normalise, MICROSOFT),
-    **rule_for("GroupNormalization InstanceNormalization LRN", _normalise_each_sample),
+    **rule_for("GroupNormalization LRN", _normalise_each_sample),
+    **rule_for("InstanceNormalization", _normalise_each_channel),
     **rule_for("BatchNormalization", _batch_normalise),
     **rule_for("LpNormalization MeanVarianceNormalization", _normalise_along),
+    **rule_for("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", _loss),
     **rule_for("ReverseSequence", _reverse_sequence),
     **rule_for("DFT STFT", _fourier),
 }

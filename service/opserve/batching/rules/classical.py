@@ -5,7 +5,7 @@ These ops work on tables of features: trees, linear models and counts of words, 
 
 from dataclasses import dataclass
 
-from opserve.batching.sizes import Kind, Size, fresh, key_of, product, symbol
+from opserve.batching.sizes import Kind, Mixing, Size, fresh, key_of, product, symbol
 from opserve.batching.step import MICROSOFT, ML, Step, rule_for
 from opserve.batching.values import AbstractValue, check_same_rows
 
@@ -39,6 +39,9 @@ def _count(step: Step, *names: str) -> int:
 def _classify(step: Step) -> list[AbstractValue]:
     samples = _samples(step)
     classes = _count(step, "classlabels_ints", "classlabels_int64s", "classlabels_strings")
+    if classes == 2 and step.varies and step.attribute("post_transform") == b"PROBIT":
+        # The runtime writes one score for each row into room for two, so they land in other rows.
+        raise Mixing("misplaces the scores of a batch when it applies PROBIT to two classes")
     if step.op == "LinearClassifier" and classes != 2:
         classes = _count(step, "intercepts")
     if (

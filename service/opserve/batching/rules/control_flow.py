@@ -33,11 +33,12 @@ def _either(first: AbstractValue, second: AbstractValue) -> AbstractValue:
         if all(_has_rows_first(value) for value in (first, second)):
             return first if first.rows_first else AbstractValue(rows_first=True)
         if not first.varies and not second.varies:
-            return first if first.shape is None else AbstractValue()
+            return first if first.shape is None and first.items is None else AbstractValue()
     if any(a != b and (varies(a) or varies(b)) for a, b in zip(first.dims, second.dims, strict=True)):
         raise Mixing("gives results that hold the batch in different ways")
     shape = tuple(a if a == b else fresh() for a, b in zip(first.dims, second.dims, strict=True))
-    return AbstractValue(shape)
+    bounds = first.bounds if first.bounds == second.bounds else None
+    return AbstractValue(shape, masked=first.masked and second.masked, bounds=bounds)
 
 
 def _same_contents(first: AbstractValue, second: AbstractValue) -> bool:
@@ -81,7 +82,8 @@ def _widen(
     if joined is old or joined.shape is None:
         return joined
     changed = {(index, axis) for axis, size in enumerate(old.dims) if size != joined.dims[axis]}
-    if changed <= forgotten and old.contents is None and old.positions is None:
+    same_padding = (old.masked, old.bounds) == (joined.masked, joined.bounds)
+    if changed <= forgotten and same_padding and old.contents is None and old.positions is None:
         return old
     forgotten |= changed
     return joined

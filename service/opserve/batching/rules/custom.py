@@ -6,6 +6,7 @@ from functools import partial
 
 import onnx
 
+from opserve.batching.masks import MASK, can_be_masked
 from opserve.batching.sizes import ROWS, Kind, Mixing, Size, fresh, has
 from opserve.batching.step import OpKey, Rule, Step, rule_for
 from opserve.batching.values import AbstractValue
@@ -40,7 +41,7 @@ def _common_rows(op: Declaration, step: Step, varying: Sequence[AbstractValue]) 
         raise Mixing("is not declared as rowwise")
     firsts = {ROWS if value.rows_first else value.dims[0] for value in varying}
     for value in varying:
-        step.across((value.shape or ())[1:], "may compute", maskable=True)
+        step.across((value.shape or ())[1:], "may compute", maskable=can_be_masked(varying))
     rows = firsts.pop()
     if firsts or not has(rows, Kind.ROWS):
         raise Mixing("has inputs whose first axes do not hold the same rows")
@@ -80,7 +81,7 @@ def _tokenize(step: Step) -> list[AbstractValue]:
     if step.varies and padding.get("direction") == "Left":
         raise Mixing("pads on the left, so a token's position depends on the batch's longest row")
     shape = (texts, fresh(Kind.PADDED if step.varies else Kind.FIXED))
-    return [AbstractValue(shape), AbstractValue(shape, masked=True)]
+    return [AbstractValue(shape), AbstractValue(shape, masked=True, bounds=MASK)]
 
 
 RULES = rule_for("Tokenize", _tokenize, OPSERVE_DOMAIN)

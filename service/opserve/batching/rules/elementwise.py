@@ -49,8 +49,8 @@ def _broadcasting(step: Step) -> AbstractValue:
     return _broadcast([step.data(index) for index in step.given()])
 
 
-def _quantised_pair(step: Step) -> AbstractValue:
-    return _broadcast([step.data(0), step.data(3)])
+def _quantised(operands: Sequence[int], step: Step) -> AbstractValue:
+    return _broadcast([step.data(index) for index in operands])
 
 
 def _arithmetic(step: Step) -> AbstractValue:
@@ -189,10 +189,17 @@ def _cast_like(step: Step) -> AbstractValue:
     return _mapped(step)
 
 
+def _scale_channels(step: Step) -> AbstractValue:
+    step.across(step.data(0).dims[1:2], "varies its bias")
+    return _mapped(step)
+
+
 def _quantise(step: Step) -> AbstractValue:
     """With a scale for the whole tensor, or one for each position or block on an axis."""
-    value, scale = step.data(0), step.fixed(1)
-    if scale.shape not in ((), (1,)):
+    value, scale = step.data(0), step.data(1)
+    if scale.axis == 0 and scale.rank == 1 and not step.attribute("block_size", 0):
+        step.aligned([1, 2], value.dims[step.axis(value.rank, 1)])  # each row has scales of its own
+    elif step.fixed(1).shape not in ((), (1,)):
         by_block = step.attribute("block_size", 0)
         step.across(value.dims if by_block else [value.dims[step.axis(value.rank, 1)]], "varies its scale")
     return value.same_shape()
@@ -218,8 +225,8 @@ def _one_hot(step: Step) -> AbstractValue:
 
 
 _MAPPED = """
-    Acos Acosh Affine Asin Asinh Atan Atanh BitwiseNot Ceil Celu Clip Cos Cosh Elu Erf Exp Expm1 Floor
-    Gelu HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Log1p Mish ParametricSoftplus Reciprocal
+    Acos Acosh Affine Asin Asinh Atan Atanh BitCast BitwiseNot Ceil Celu Clip Cos Cosh Elu Erf Exp Floor
+    Gelu HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Mish ParametricSoftplus Reciprocal
     RegexFullMatch Relu Round Scale ScaledTanh Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
     Swish Tan Tanh ThresholdedRelu
 """
@@ -231,7 +238,9 @@ RULES = {
     **rule_for("Gelu MurmurHash3 QLinearLeakyRelu QLinearSigmoid QuickGelu", _mapped, MICROSOFT),
     **rule_for(_BROADCASTING, _broadcasting),
     **rule_for("BiasGelu FastGelu", _broadcasting, MICROSOFT),
-    **rule_for("QLinearAdd QLinearMul", _quantised_pair, MICROSOFT),
+    **rule_for("QLinearAdd QLinearMul", partial(_quantised, (0, 3)), MICROSOFT),
+    **rule_for("QLinearWhere", partial(_quantised, (0, 1, 4)), MICROSOFT),
+    **rule_for("ImageScaler", _scale_channels),
     **rule_for(" ".join(_FOLDS), _arithmetic),
     **rule_for("Identity", lambda step: step.raw(0)),
     **rule_for("Cast", _cast),

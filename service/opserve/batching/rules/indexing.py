@@ -106,6 +106,15 @@ def _scatter_nd(step: Step) -> AbstractValue:
     return AbstractValue(value.dims)
 
 
+def _update_cache(step: Step) -> AbstractValue:
+    cache, update = step.data(0).dims, step.data(1).dims
+    axis = step.axis(len(cache), -2)
+    step.across((cache[axis], update[axis]), "writes")
+    check_same_rows(replaced(cache, axis), replaced(update, axis))
+    step.aligned([2], cache[0])
+    return AbstractValue(cache)
+
+
 def _select_by_value(step: Step) -> list[AbstractValue]:
     if step.varies:
         raise Mixing("makes the number of results depend on the data")
@@ -127,7 +136,9 @@ RULES = {
     **rule_for("GatherElements", _gather_elements),
     **rule_for("Scatter ScatterElements", _scatter_elements),
     **rule_for("GatherND", _gather_nd),
+    **rule_for("GatherND", _gather_nd, MICROSOFT),
     **rule_for("ScatterND", _scatter_nd),
+    **rule_for("TensorScatter", _update_cache),
     **rule_for("NonMaxSuppression NonZero Unique", _select_by_value),
     **rule_for("Compress", _compress),
 }

@@ -6,22 +6,27 @@ These ops define which of their axes is the batch.
 from collections.abc import Sequence
 from functools import partial
 
-from opserve.batching.sizes import Size, derive, floor_divide, fresh
+from opserve.batching.masks import has_finite_padding
+from opserve.batching.sizes import Mixing, Size, derive, floor_divide, fresh, product, varies
 from opserve.batching.step import MICROSOFT, Step, rule_for
 from opserve.batching.values import AbstractValue, Shape, broadcast
+
+
+def _has_channels_last(step: Step) -> bool:
+    return step.op == "NhwcMaxPool" or bool(step.attribute("channels_last", 0))
 
 
 def _image(step: Step, verb: str) -> tuple[Size, Size, Shape]:
     """The first input's samples, channels and spatial sizes."""
     samples, *rest = step.data(0).dims
     step.across(rest, verb)
-    if step.attribute("channels_last", 0):
+    if _has_channels_last(step):
         return samples, rest[-1], tuple(rest[:-1])
     return samples, rest[0], tuple(rest[1:])
 
 
 def _as_image(step: Step, samples: Size, channels: Size, spatial: Sequence[Size]) -> AbstractValue:
-    last = step.attribute("channels_last", 0)
+    last = _has_channels_last(step)
     return AbstractValue((samples, *spatial, channels) if last else (samples, channels, *spatial))
 
 
@@ -69,6 +74,21 @@ def _convolve(step: Step, weights: int = 1) -> AbstractValue:
     )
 
 
+def _convolve_at_offsets(step: Step) -> AbstractValue:
+    samples, _, _ = _image(step, "convolves")
+    step.aligned([2, 4], samples)
+    step.across(step.data(2).dims[1:], "convolves")
+    return AbstractValue((samples, step.fixed(1).dims[0], *step.data(2).dims[2:]))
+
+
+def _fold_blocks(step: Step) -> AbstractValue:
+    samples, columns, _ = _image(step, "adds blocks up")
+    image, block = step.numbers(1) or [], step.numbers(2) or []
+    if any(map(varies, image + block)):
+        raise Mixing("makes an image whose size depends on the batch")
+    return AbstractValue((samples, floor_divide(columns, product(block)), *image))
+
+
 def _pool(step: Step) -> AbstractValue:
     """MaxPool's second output has no rule, because its indices count from the start of the batch."""
     samples, channels, spatial = _image(step, "pools")
@@ -97,10 +117,14 @@ def _recur(step: Step) -> list[AbstractValue]:
     return [AbstractValue(states), state, state]
 
 
-def _attend(step: Step, per_sample: Sequence[int], bias: int) -> Shape:
+def _attend(step: Step, per_sample: Sequence[int], bias: int, mask: int) -> Shape:
     """Checks an attention op's inputs, and returns the query's shape."""
     samples, *rest = step.data(0).dims
-    step.across(rest, "attends", maskable=True)
+    masked = any(step.has(index) and step.data(index).masked for index in (bias, mask))
+    masked &= has_finite_padding(value for index, value in enumerate(step.inputs) if index != bias)
+    step.across(rest, "attends", maskable=masked)
+    for index in filter(step.has, per_sample):
+        step.across(step.data(index).dims[1:], "attends", maskable=masked)
     step.aligned(per_sample, samples)
     if step.has(bias):
         step.aligned([bias] if step.data(bias).rank == 4 else [], samples, or_one=True)
@@ -114,7 +138,7 @@ def _caches(samples: Size) -> list[AbstractValue]:
 
 
 def _attention(step: Step) -> list[AbstractValue]:
-    query = _attend(step, (1, 2, 4, 5, 6), bias=3)
+    query = _attend(step, (1, 2, 4, 5, 6), bias=3, mask=6)
     width = step.data(2).dims[-1]
     if len(query) == 3:
         width = floor_divide(width * step.attribute("q_num_heads"), step.attribute("kv_num_heads"))
@@ -122,19 +146,19 @@ def _attention(step: Step) -> list[AbstractValue]:
 
 
 def _projecting_attention(step: Step) -> AbstractValue:
-    query = _attend(step, [3], bias=5)
+    query = _attend(step, [3], bias=5, mask=3)
     widths = step.attribute("qkv_hidden_sizes") or [floor_divide(step.fixed(1).dims[1], 3)]
     return AbstractValue((*query[:2], widths[-1]))
 
 
 def _multi_head_attention(step: Step) -> list[AbstractValue]:
-    query = _attend(step, (1, 2, 4, 6, 7), bias=5)
+    query = _attend(step, (1, 2, 4, 6, 7), bias=5, mask=4)
     width = step.data(2).dims[-1] if step.has(2) and step.data(2).rank == 3 else fresh()
     return [AbstractValue((*query[:2], width)), *_caches(query[0])]
 
 
 def _group_query_attention(step: Step) -> list[AbstractValue]:
-    query = _attend(step, (1, 2, 3, 4, 5, 9), bias=10)
+    query = _attend(step, (1, 2, 3, 4, 5, 9), bias=10, mask=5)
     heads, shared_heads = step.attribute("num_heads"), step.attribute("kv_num_heads")
     width = query[2] if step.has(1) else floor_divide(query[2] * heads, heads + 2 * shared_heads)
     return [AbstractValue((*query[:2], width)), *_caches(query[0])]
@@ -166,12 +190,15 @@ def _embed(step: Step) -> list[AbstractValue]:
 
 RULES = {
     **rule_for("Conv ConvInteger ConvTranspose", _convolve),
+    **rule_for("DeformConv", _convolve_at_offsets),
+    **rule_for("Col2Im", _fold_blocks),
     **rule_for("FusedConv", _convolve, MICROSOFT),
     **rule_for("QLinearConv", partial(_convolve, weights=3)),
     **rule_for("QLinearConv", partial(_convolve, weights=3), MICROSOFT),
     **rule_for("AveragePool GlobalAveragePool GlobalLpPool GlobalMaxPool LpPool MaxPool", _pool),
-    **rule_for("QLinearAveragePool QLinearGlobalAveragePool", _pool, MICROSOFT),
+    **rule_for("NhwcMaxPool QLinearAveragePool QLinearGlobalAveragePool", _pool, MICROSOFT),
     **rule_for("GridSample", _grid_sample),
+    **rule_for("GridSample", _grid_sample, MICROSOFT),
     **rule_for("GRU LSTM RNN", _recur),
     **rule_for("Attention", _attention),
     **rule_for("Attention", _projecting_attention, MICROSOFT),

@@ -6,13 +6,19 @@ A product must not sum over the batch axis, or pair one row with another.
 from collections import Counter
 from functools import partial
 
-from opserve.batching.sizes import Mixing, Size
+from opserve.batching.masks import adds_nothing
+from opserve.batching.rules.reshaping import reshaped
+from opserve.batching.sizes import Mixing, Size, as_number, product
 from opserve.batching.step import MICROSOFT, Step, rule_for
 from opserve.batching.values import AbstractValue, Shape, broadcast
 
+# The others first subtract something from the zeros that a mask has left.
+_PLAIN_PRODUCTS = {"FusedGemm", "FusedMatMul", "Gemm", "MatMul", "TransposeMatMul"}
+
 
 def _product(step: Step, left: Shape, right: Shape) -> Shape:
-    step.across((left[-1], right[-2:][0]), "multiplies and sums", maskable=True)
+    maskable = step.op in _PLAIN_PRODUCTS and adds_nothing(step.inputs[:2])
+    step.across((left[-1], right[-2:][0]), "multiplies and sums", maskable=maskable)
     columns = right[-1:] if len(right) > 1 else ()
     return (*broadcast(left[:-2], right[:-2]), *left[-2:-1], *columns)
 
@@ -40,6 +46,15 @@ def _multiply_by_packed_weights(step: Step) -> AbstractValue:
     return AbstractValue(_product(step, step.data(0).dims, (step.attribute("K"), step.attribute("N"))))
 
 
+def _mix_experts(step: Step) -> AbstractValue:
+    """Each token is routed by its own row of the second input."""
+    *tokens, width = step.data(0).dims
+    step.across([width], "multiplies and sums")
+    routes = reshaped(step.data(0), (product(map(as_number, tokens)), width)).dims[0]
+    step.aligned([1], routes)
+    return AbstractValue((*tokens, width))
+
+
 def _distances(step: Step) -> AbstractValue:
     return AbstractValue(_product(step, step.data(0).dims, step.data(1).dims[::-1]))
 
@@ -58,7 +73,8 @@ def _einsum(step: Step) -> AbstractValue:
         )
     kept = [label for label in result.replace("...", ".") if label in labelled]
     for label in labelled.keys() - kept:
-        step.across((size for sizes in labelled[label] for size in sizes), "sums", maskable=True)
+        summed = (size for sizes in labelled[label] for size in sizes)
+        step.across(summed, "sums", maskable=adds_nothing(step.inputs))
     return AbstractValue(tuple(size for label in kept for size in broadcast(*labelled[label])))
 
 
@@ -84,6 +100,7 @@ RULES = {
         "MatMulIntegerToFloat", partial(_multiply_quantised, right=1, parameters=range(2, 5, 2)), MICROSOFT
     ),
     **rule_for("MatMulBnb4 MatMulNBits", _multiply_by_packed_weights, MICROSOFT),
+    **rule_for("MoE QMoE", _mix_experts, MICROSOFT),
     **rule_for("CDist", _distances, MICROSOFT),
     **rule_for("Einsum", _einsum),
 }

@@ -20,7 +20,7 @@ from opserve.batching.sizes import (
     varies,
     with_outer,
 )
-from opserve.batching.step import Step, replaced, rule_for
+from opserve.batching.step import MICROSOFT, Step, replaced, rule_for
 from opserve.batching.values import AbstractValue, Shape, broadcast
 
 _CROSSES_ROWS = "regroups elements in a way that may cross from one row into the next"
@@ -38,7 +38,7 @@ def _reshape(step: Step) -> AbstractValue:
     sizes = [size if size == -1 or is_nonnegative(size) else _maybe_special(size) for size in sizes]
     if -1 in sizes:
         sizes[sizes.index(-1)] = _remainder(value.dims, [size for size in sizes if size != -1])
-    return _reshaped(value, tuple(sizes))
+    return reshaped(value, tuple(sizes))
 
 
 def _maybe_special(size: Size) -> Size:
@@ -55,7 +55,7 @@ def _remainder(shape: Shape, others: list[Size]) -> Size:
     return floor_divide(total, taken)
 
 
-def _reshaped(value: AbstractValue, target: Shape) -> AbstractValue:
+def reshaped(value: AbstractValue, target: Shape) -> AbstractValue:
     """Finds the batch axis' new layout, given that the elements keep their order."""
     axis = AbstractValue(target).axis
     if (value.axis is None) != (axis is None):
@@ -91,7 +91,7 @@ def _after_padding(shape: Shape) -> Size | None:
 def _flatten(step: Step) -> AbstractValue:
     value = step.raw(0)
     sizes, axis = tuple(map(as_number, value.dims)), step.attribute("axis", 1)
-    return _reshaped(value, (product(sizes[:axis]), product(sizes[axis:])))
+    return reshaped(value, (product(sizes[:axis]), product(sizes[axis:])))
 
 
 def _squeeze(step: Step) -> AbstractValue:
@@ -162,6 +162,7 @@ RULES = {
     **rule_for("Flatten", _flatten),
     **rule_for("Squeeze", _squeeze),
     **rule_for("Unsqueeze", _unsqueeze),
+    **rule_for("ExpandDims", _unsqueeze, MICROSOFT),
     **rule_for("Transpose", _transpose),
     **rule_for("Expand", _expand),
     **rule_for("Tile", _tile),

@@ -1,21 +1,21 @@
 """Batching rules for ops that cut, join or extend tensors along an axis. They run in a worker."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opserve.batching.sizes import (
+    ROWS,
     Kind,
     Mixing,
     Size,
     as_number,
     derive,
     floor_divide,
-    fresh,
     has,
     is_nonnegative,
+    pads_only_at_end,
     quotient,
     varies,
 )
@@ -31,7 +31,11 @@ from opserve.batching.values import (
     known,
 )
 
-_LARGEST = (2**31 - 1, 2**63 - 1)  # how exporters write "to the end"
+_LARGEST = (2**31 - 1, 2**63 - 1)
+# Exporters write "to the end" as any huge number, such as 1,000,000,000. An axis of that length would
+# take gigabytes, and a batch has at most 4 MiB of input, so its rows are fewer still.
+_BEYOND_ANY_AXIS = 2**29
+_BEYOND_ANY_BATCH = 9_000_000
 
 
 def _slice(step: Step) -> AbstractValue:
@@ -54,12 +58,15 @@ def _slice(step: Step) -> AbstractValue:
 
 
 def _cut_size(step: Step, size: Size, start: Size, end: Size, stride: Size) -> Size:
-    to_the_end = end == as_number(size) or (isinstance(end, int) and end >= min(_LARGEST))
+    beyond = _BEYOND_ANY_BATCH if size == ROWS else _BEYOND_ANY_AXIS
+    to_the_end = end == as_number(size) or (isinstance(end, int) and end >= beyond)
+    if stride == 1 and isinstance(start, int) and start <= -beyond:
+        start = 0
     if start == 0 and stride == 1 and to_the_end:
         return size
     # Padding comes last, so it does not move what is counted from the front.
     from_front = isinstance(start, int) and start >= 0 and stride == 1 and is_nonnegative(end)
-    if has(size, Kind.ROWS) or not (from_front and (to_the_end or end == 1 or varies(end))):
+    if not pads_only_at_end(size) or not (from_front and (to_the_end or end == 1 or varies(end))):
         step.across([size], "slices")
     if has(end, Kind.ROWS) or varies(start) or varies(stride) or (varies(end) and not from_front):
         raise Mixing("slices at a place that depends on the batch")
@@ -92,7 +99,7 @@ def _even_parts(size: Size, count: int) -> list[Any]:
 def _concat(step: Step) -> AbstractValue:
     values = [step.raw(index) for index in step.given()]
     axis = step.axis(values[0].rank, 0)
-    shape = _joined_shape(step, values, axis)
+    shape = joined_shape(step, values, axis)
     if is_small(shape) and any(value.contents is not None for value in values):
         parts: Any = [value.elements() for value in values]
         return known(np.concatenate(parts, axis))
@@ -103,7 +110,7 @@ def _concat(step: Step) -> AbstractValue:
     return AbstractValue(shape, positions=LED_BY_ROW_NUMBERS if leads else None)
 
 
-def _joined_shape(step: Step, values: Sequence[AbstractValue], axis: int) -> Shape:
+def joined_shape(step: Step, values: Sequence[AbstractValue], axis: int) -> Shape:
     lengths = [value.dims[axis] for value in values]
     step.across(lengths if len(lengths) > 1 else (), "joins")
     others = [replaced(value.dims, axis, 1) for value in values]
@@ -113,7 +120,7 @@ def _joined_shape(step: Step, values: Sequence[AbstractValue], axis: int) -> Sha
 
 def _quantised_concat(step: Step) -> AbstractValue:
     values = [step.data(index) for index in range(2, step.input_count, 3)]
-    return AbstractValue(_joined_shape(step, values, step.axis(values[0].rank, 0)))
+    return AbstractValue(joined_shape(step, values, step.axis(values[0].rank, 0)))
 
 
 def _pad(step: Step) -> AbstractValue:
@@ -129,39 +136,11 @@ def _pad(step: Step) -> AbstractValue:
     return AbstractValue(tuple(shape))
 
 
-def _resize(step: Step) -> AbstractValue:
-    shape = list(step.data(0).dims)
-    axes = [axis % len(shape) for axis in step.attribute("axes", range(len(shape)))]
-    scales_at = 2 if step.op == "Resize" and step.opset >= 11 else 1
-    scales, sizes = step.numbers(scales_at, "scales"), step.numbers(3)
-    crops = step.attribute("coordinate_transformation_mode") in (
-        b"tf_crop_and_resize",
-        b"tf_half_pixel_for_nn",
-    )
-    stretches = step.attribute("keep_aspect_ratio_policy", b"stretch") == b"stretch"
-    for axis, wanted in zip(axes, sizes or scales or (), strict=True):
-        if wanted == (as_number(shape[axis]) if sizes else 1) and stretches and not crops:
-            continue
-        step.across([shape[axis]], "interpolates")
-        if varies(getattr(wanted, "size", wanted)):
-            raise Mixing("resizes to a size that depends on the batch")
-        shape[axis] = (wanted if stretches else fresh()) if sizes else _scaled(shape[axis], wanted)
-    return AbstractValue(tuple(shape))
-
-
-def _scaled(size: Size, scale: object) -> Size:
-    if isinstance(scale, float) and scale.is_integer():
-        return size * int(scale)
-    if isinstance(scale, float) and isinstance(size, int):
-        return math.floor(np.float32(size) * np.float32(scale))
-    return fresh()
-
-
 RULES = {
-    **rule_for("Slice", _slice),
+    **rule_for("DynamicSlice Slice", _slice),
     **rule_for("Split", _split),
     **rule_for("Concat", _concat),
     **rule_for("QLinearConcat", _quantised_concat, MICROSOFT),
     **rule_for("Pad", _pad),
-    **rule_for("Resize Upsample", _resize),
+    **rule_for("Pad", _pad, MICROSOFT),
 }

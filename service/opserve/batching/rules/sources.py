@@ -11,12 +11,13 @@ from opserve.batching.sizes import (
     Size,
     as_number,
     derive,
+    floor_divide,
     has,
     is_nonnegative,
     product,
     varies,
 )
-from opserve.batching.step import Step, rule_for
+from opserve.batching.step import MICROSOFT, Step, rule_for
 from opserve.batching.values import (
     MAX_CONTENTS,
     ROW_NUMBERS,
@@ -60,7 +61,7 @@ def _constant_of_shape(step: Step) -> AbstractValue:
 
 
 def _range(step: Step) -> AbstractValue:
-    start, limit, delta = (_as_size(step.number(index)) for index in range(3))
+    start, limit, delta = (_as_size(step.number(index, 1)) for index in range(3))
     if (start, limit, delta) == (0, ROWS, 1):
         return AbstractValue((ROWS,), positions=ROW_NUMBERS)
     if varies(start) or varies(delta) or has(limit, Kind.ROWS):
@@ -77,6 +78,23 @@ def _range(step: Step) -> AbstractValue:
     return AbstractValue((derive("range", start, limit, delta),))
 
 
+def _identity_matrix(step: Step) -> AbstractValue:
+    shape = step.raw(0).dims
+    step.across((size for size in shape if has(size, Kind.ROWS)), "draws a diagonal")
+    return AbstractValue(shape)
+
+
+def _window(step: Step) -> AbstractValue:
+    step.fixed(0)
+    return AbstractValue((step.number(0),))
+
+
+def _mel_weights(step: Step) -> AbstractValue:
+    step.fixed(0)
+    step.fixed(1)
+    return AbstractValue((floor_divide(step.number(1), 2) + 1, step.number(0)))
+
+
 def _as_size(number: Size | Real | float) -> Any:
     if isinstance(number, Real):
         return number.size
@@ -89,4 +107,8 @@ RULES = {
     **rule_for("Size", _size),
     **rule_for("ConstantOfShape", _constant_of_shape),
     **rule_for("Range", _range),
+    **rule_for("Range", _range, MICROSOFT),
+    **rule_for("EyeLike", _identity_matrix),
+    **rule_for("BlackmanWindow HammingWindow HannWindow", _window),
+    **rule_for("MelWeightMatrix", _mel_weights),
 }

@@ -13,6 +13,8 @@ from opserve.batching.rules import (
     products,
     randomness,
     reshaping,
+    resizing,
+    sequences,
     slicing,
     sources,
 )
@@ -29,6 +31,8 @@ _FAMILIES = (
     products,
     randomness,
     reshaping,
+    resizing,
+    sequences,
     slicing,
     sources,
 )

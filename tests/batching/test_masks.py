@@ -1,0 +1,48 @@
+"""Pooling over padded text passes only if the mask leaves what the pooling ignores."""
+
+import numpy as np
+import onnx
+import pytest
+
+from batching.differential import TOKENIZER
+from batching.truth import harmless_with_custom_ops
+from opserve.batching.analysis import analyse_rows
+from support.models import parse
+
+TEXTS = [{"text": np.array([text], object)} for text in ("a", "b c d", "d b")]
+POOLINGS = {
+    "k = Mul(h, m)  y = ReduceSum(k, one)": True,
+    "k = Mul(h, m)  y = ReduceMax(k, one)": False,
+    "k = Mul(h, m)  y = ReduceMin(k, one)": False,
+    "k = Mul(h, m)  e = Exp(k)  y = ReduceSum(e, one)": False,
+    "k = Mul(h, m)  c = Cos(k)  y = ReduceSum(c, one)": False,
+    "d = Div(h, m)  k = Mul(d, m)  y = ReduceSum(k, one)": False,
+    "l = Log(m)  s = Add(h, l)  k = Mul(s, m)  y = ReduceSum(k, one)": False,
+    "k = Where(real, h, low)  y = ReduceMax(k, one)": True,
+    "k = Where(real, h, low)  y = ReduceSum(k, one)": False,
+    "off = Sub(unit, m)  far = Mul(off, low)  k = Sub(h, far)  y = ReduceMin(k, one)": True,
+    # SPLADE: no real position is below the zeros.
+    "r = Relu(h)  s = Add(r, unit)  l = Log(s)  k = Mul(l, m)  y = ReduceMax(k, one)": True,
+    "k = Where(real, h, low)  p = Softmax <axis=1> (k)  w = Mul(p, h)  y = ReduceSum(w, one)": True,
+    "k = Mul(h, m)  p = Softmax <axis=1> (k)  w = Mul(p, h)  y = ReduceSum(w, one)": False,
+    "t = Transpose <perm=[0,2,1]> (m)  y = MatMul(t, h)": True,
+    "s = Add(m, unit)  t = Transpose <perm=[0,2,1]> (s)  y = MatMul(t, h)": False,
+}
+
+
+@pytest.mark.parametrize("pooling", POOLINGS)
+def test_pooling(pooling):
+    model = parse(
+        f"""(string[N] text) => (float[N,1,2] y) {{
+            ids, mask = ai.opserve.Tokenize(text)  h = Gather(table, ids)  column = Unsqueeze(mask, two)
+            m = Cast <to=1> (column)  real = Cast <to=9> (column)  {pooling}
+        }}""",
+        table=np.float32([[number + 1, -number - 1] for number in range(10)]),
+        one=[1],
+        two=[2],
+        unit=np.float32(1),
+        low=np.float32(-1e9),
+    )
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute("tokenizer", TOKENIZER))
+    verdict = analyse_rows(model)
+    assert verdict.independent == harmless_with_custom_ops(model, TEXTS) == POOLINGS[pooling], verdict.reason
