@@ -55,7 +55,7 @@ def main(descriptor: int) -> None:
 class _Workers:
     def __init__(self, server: socket.socket) -> None:
         self._server = server
-        self._lifelinees: dict[int, socket.socket] = {}
+        self._lifelines: dict[int, socket.socket] = {}
         self._signals, self._signal_writer = socket.socketpair()
         self._selector = selectors.DefaultSelector()
         self._selector.register(server, selectors.EVENT_READ)
@@ -76,9 +76,9 @@ class _Workers:
                 os.kill(key.data, signal.SIGKILL)
             elif not self._fork_on_request():
                 break
-        for pid in self._lifelinees:
+        for pid in self._lifelines:
             os.kill(pid, signal.SIGKILL)
-        for pid in self._lifelinees:
+        for pid in self._lifelines:
             os.waitpid(pid, 0)
 
     def _fork_on_request(self) -> bool:
@@ -96,15 +96,15 @@ class _Workers:
             if pid == 0:
                 os.close(lifeline)
                 self._become_worker(parent, descriptors)
-            self._lifelinees[pid] = socket.socket(fileno=lifeline)
-            self._selector.register(self._lifelinees[pid], selectors.EVENT_READ, pid)
+            self._lifelines[pid] = socket.socket(fileno=lifeline)
+            self._selector.register(self._lifelines[pid], selectors.EVENT_READ, pid)
         for descriptor in descriptors:
             os.close(descriptor)
         return True
 
     def _reap(self) -> None:
-        while self._lifelinees and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if lifeline := self._lifelinees.pop(ended[0], None):
+        while self._lifelines and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if lifeline := self._lifelines.pop(ended[0], None):
                 with lifeline, contextlib.suppress(KeyError, OSError):
                     if lifeline in self._selector.get_map():
                         self._selector.unregister(lifeline)
@@ -116,7 +116,7 @@ class _Workers:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._selector.close()
-            for inherited in (self._server, self._signals, self._signal_writer, *self._lifelinees.values()):
+            for inherited in (self._server, self._signals, self._signal_writer, *self._lifelines.values()):
                 inherited.close()
             if os.getppid() == parent:
                 work(descriptors)
