@@ -35,7 +35,7 @@ def test_a_scikit_learn_classifier_as_exported_by_default(either, names):
     assert predictions["predictions"][2] == {"output_label": names[2], "output_probability": maps[2]}
 
 
-def test_a_column_transformer_which_made_up_input_does_not_suit(server):
+def test_a_column_transformer_which_refuses_unknown_categories(server):
     table = np.array([["a", 3], ["b", 30], ["c", 5], ["a", 50]], object)
     columns = ColumnTransformer([("city", OneHotEncoder(), [0]), ("age", StandardScaler(), [1])])
     pipeline = make_pipeline(columns, LogisticRegression()).fit(table, [0, 1, 0, 1])
@@ -44,8 +44,8 @@ def test_a_column_transformer_which_made_up_input_does_not_suit(server):
     )
 
     uploaded = server.upload("columns", model)
-    assert [problem["code"] for problem in uploaded["problems"]] == ["trial_failed"]
-    assert not uploaded["batching"]["enabled"]
+    assert uploaded["problems"] == []
+    assert uploaded["batching"]["enabled"], "the probe's categories come from the graph"
     assert "category" in refusal(server.post("columns", {"city": ["z"], "age": [3]}))
     for city, age in table.tolist():
         label = server.infer("columns", {"city": [city], "age": [age]})["output_label"]
@@ -55,7 +55,7 @@ def test_a_column_transformer_which_made_up_input_does_not_suit(server):
         "predictions"
     ]
     assert [row["output_label"] for row in predictions] == [0, 1]
-    assert server.describe("columns")["batching"]["enabled"], "the first requests decide"
+    assert server.describe("columns")["batching"]["enabled"]
 
     server.upload("columns-by-example", model, example={"inputs": {"city": ["a"], "age": [3]}})
     described = server.describe("columns-by-example")

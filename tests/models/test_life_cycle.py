@@ -137,6 +137,7 @@ class AnyHistory(RuleBasedStateMachine):
 def test_at_rest_only_the_wanted_versions_run(start_server, tmp_path):
     (temporary := tmp_path / "temporary").mkdir()
     server = start_server("--idle-unload-s", 0.2, "--max-loaded", 3, env={"TMPDIR": str(temporary)})
+    time.sleep(0.5)  # the socket of the worker that the start tries is closed a little after it
     at_first = descriptors(server)
     run_state_machine_as_test(
         lambda: AnyHistory(server, temporary, at_first),
