@@ -26,7 +26,8 @@ def rows_are_independent(file: Path) -> bool:
     session, (first, second, *others) = bare_session(str(file)), requests_for(file)
     batches = [[first, second, *others]]
     for factor in _SPOILERS:
-        spoilt = {name: rows * factor if rows.dtype.kind == "f" else rows for name, rows in second.items()}
+        with np.errstate(invalid="ignore"):
+            spoilt = {name: x * factor if x.dtype.kind == "f" else x for name, x in second.items()}
         try:
             session.run(None, spoilt)
         except Exception:

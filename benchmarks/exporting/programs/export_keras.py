@@ -53,7 +53,8 @@ def video(k, frames):
 
 
 def perceptron(k, x):
-    x = k.layers.Dense(8, "relu")(k.layers.Normalization(mean=0.5, variance=2.0)(x))
+    """Without Normalization, whose mean and variance tf2onnx turns into inputs."""
+    x = k.layers.Dense(8, "relu")(k.layers.Rescaling(0.5, -1)(x))
     x = k.layers.LayerNormalization()(k.layers.Dropout(0.1)(k.layers.BatchNormalization()(x)))
     return k.layers.Dense(1, "sigmoid")(x)
 

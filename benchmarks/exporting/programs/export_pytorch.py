@@ -187,8 +187,12 @@ def export(build, dynamo, file):
     return feeds
 
 
+# PyTorch 2.13 fails to export the first two, and builds the traced number of rows into the third.
+NOT_EXPORTABLE = {("text-t5", "dynamo"), ("vision-swin", "dynamo"), ("text-sequence-first", "torchscript")}
+
 save_all(
     (f"{name}-{exporter}", partial(export, build, exporter == "dynamo"))
     for exporter in ("torchscript", "dynamo")
     for name, build in MODELS.items()
+    if (name, exporter) not in NOT_EXPORTABLE
 )
