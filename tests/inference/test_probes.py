@@ -1,5 +1,7 @@
 """What the graph cannot show is found by running requests both alone and merged."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from skl2onnx import to_onnx
@@ -10,6 +12,8 @@ from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+from opserve.ipc.merging import Verdict
+from opserve.worker.probes.solos import Solo, changed_output
 from support.holding import answer, ask, obedient
 from support.merging import GATHER, ask_together, run_together
 from support.models import parse
@@ -33,6 +37,24 @@ def test_the_probe_catches_an_op_that_is_wrongly_declared_rowwise(faulty, op, ca
     assert not batching["enabled"]
     assert "probe" in batching["reason"]
     assert cause in batching["reason"]
+
+
+def test_magnified_rounding_is_not_taken_for_mixing():
+    """A variance from two sums that nearly cancel, as in Magika. The runs stand in for the runtime's."""
+    x = np.float32([[1], [2], [3]])
+    verdict = Verdict(True, "", batched_inputs=frozenset("x"), is_plain=True)
+
+    def changed(run, verdict=verdict):
+        batch = Solo({"x": x}, run({"x": x}))
+        return changed_output(run, batch, verdict, (1, 2, 0), run({"x": x[1:2]}))
+
+    def by_rows(error):
+        return lambda inputs, _=None: {"y": inputs["x"] * np.float32(1 + error * (len(inputs["x"]) > 1))}
+
+    assert changed(by_rows(0.01)) is None
+    assert changed(by_rows(0.1)) == "y"
+    assert changed(by_rows(0.01), replace(verdict, is_plain=False)) == "y"
+    assert changed(lambda inputs, _=None: {"y": inputs["x"] + inputs["x"].max() / 100}) == "y"
 
 
 def test_a_model_that_refuses_nan_is_still_batched(faulty):

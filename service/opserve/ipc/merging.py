@@ -34,6 +34,7 @@ class Verdict:
     shared_outputs: frozenset[str] = frozenset()
     padding: Padding | None = None
     pending: bool = False  # real requests will decide
+    is_plain: bool = False  # it has only standard ops, and none that may be run quantised
 
     def to_json(self) -> dict[str, Any]:
         mask = self.padding and self.padding.mask

@@ -2,20 +2,16 @@
 
 import copy
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from opserve.codecs._compiled import size_in_bytes
-from opserve.codecs.values import Values
-from opserve.ipc.merging import Place, Verdict, cut_inputs, cut_outputs, merge, merge_key, misshapen_output
-from opserve.worker.comparison import differing_output
-from opserve.worker.probes.solos import KEPT_REQUEST_BYTES, Solo, fault_in
+from opserve.ipc.merging import Place, Verdict, cut_inputs, merge, merge_key, misshapen_output
+from opserve.worker.probes.solos import KEPT_REQUEST_BYTES, Run, Solo, changed_output, fault_in
 
 _SHARE = 0.005  # of the worker's time
 # Unused time is saved up for this long, so that a small model has every part of a split request checked.
 _SAVED_SECONDS = 2
-
-Run = Callable[[Values, tuple[str, ...]], Values]
 
 
 class LiveChecks:
@@ -50,11 +46,12 @@ class LiveChecks:
             return None
         if merge_key(verdict, last.inputs) != merge_key(verdict, live.inputs):
             return None
+        inputs = merge(verdict, [last.inputs, live.inputs], 0)
         try:
-            merged = run(merge(verdict, [last.inputs, live.inputs], 0), tuple(live.outputs))
+            batch = Solo(inputs, run(inputs, tuple(live.outputs)))
         except Exception:  # two rows may be more than the model can hold, which is no fault of this part
             return None
-        fault = fault_in(merged, verdict, [last, live])
+        fault = fault_in(run, batch, verdict, [last, live])
         return replace(verdict, enabled=False, reason=f"In a live request, {fault}.") if fault else None
 
 
@@ -63,7 +60,7 @@ def _check_alone(
 ) -> Verdict | None:
     for place in places:
         solo = run(cut_inputs(verdict, live.inputs, *place), tuple(live.outputs))
-        if (name := differing_output(solo, cut_outputs(verdict, live.outputs, *place))) is None:
+        if (name := changed_output(run, live, verdict, place, solo)) is None:
             continue
         if place[2] < length:
             return replace(verdict, padding=None)

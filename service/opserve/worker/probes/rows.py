@@ -56,11 +56,12 @@ def _fault_among_neighbours(session: Session, verdict: Verdict, solo: Solo) -> s
     row = cut_inputs(verdict, solo.inputs, 0, 1, 0)
     for kind, multiples in _NEIGHBOURS.items() if floats else ():
         before, after = (Solo(_filled(row, floats, multiple), {}) for multiple in multiples)
+        inputs = merge(verdict, [before.inputs, solo.inputs, after.inputs], 0)
         try:
-            merged = session.run(merge(verdict, [before.inputs, solo.inputs, after.inputs], 0))
+            batch = Solo(inputs, session.run(inputs))
         except Exception:  # a live batch that fails is halved until such a row is alone
             continue
-        if fault := fault_in(merged, verdict, [before, solo, after]):
+        if fault := fault_in(session.run, batch, verdict, [before, solo, after]):
             return f"{fault}, beside rows of {kind} values"
     return None
 

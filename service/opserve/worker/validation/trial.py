@@ -12,6 +12,7 @@ from opserve.codecs.interface import Interface
 from opserve.codecs.signature import Signature
 from opserve.codecs.values import Values
 from opserve.errors import OpserveError, Problem
+from opserve.graph.traversal import all_nodes
 from opserve.ipc.merging import Verdict
 from opserve.ipc.messages import LoadModel
 from opserve.worker.probes.padding import PaddingProbe
@@ -39,13 +40,22 @@ def read_graph(job: LoadModel, model: onnx.ModelProto, signature: Signature) -> 
     rows = analyse_rows(model)
     verdict = Verdict(rows.independent, rows.reason, rows.node, rows.batched_inputs, rows.shared_outputs)
     if job.batching == "auto":
-        return verdict
+        return replace(verdict, is_plain=_is_plain(model))
     free = (p.name for p in signature.inputs if not p.optional and p.shape and type(p.shape[0]) is not int)
     if not (batched := rows.batched_inputs or frozenset(free)):
         return verdict
     doubt = "" if rows.independent else f" Without it: {rows.reason}"
     reason = f"Batching is turned on in the model's settings, so answers are not compared.{doubt}"
     return replace(verdict, enabled=True, reason=reason, batched_inputs=batched)
+
+
+def _is_plain(model: onnx.ModelProto) -> bool:
+    """The runtime's quantised kernels may round to 8 bits for one row and not for several."""
+    functions = {(function.domain, function.name) for function in model.functions}
+    nodes = (node for node in all_nodes(model) if (node.domain, node.op_type) not in functions)
+    return all(
+        node.domain in ("", "ai.onnx", "ai.onnx.ml") and node.op_type != "DequantizeLinear" for node in nodes
+    )
 
 
 def try_out(
@@ -76,11 +86,14 @@ def _run_example(job: LoadModel, session: Session, signature: Signature, trial: 
     try:
         inputs = PLAIN.decode(Interface("", 0, signature).compiled, job.example, None, None)[0]
         return _timed_run(session, inputs, trial)
-    except Exception as error:
-        reason = error.message if isinstance(error, OpserveError) else explain_run_failure(error).message
-        message = f"The example setting does not suit this version, so correct it. {reason}"
+    except OpserveError as error:
+        message = f"This version does not take the example setting; correct one of the two. {error.message}"
         trial.warnings.append(Problem("warning", "example_failed", message))
-        return None
+    except Exception as error:
+        failure = explain_run_failure(error)
+        message = f"This version fails on the example setting. {failure.message}"
+        trial.warnings.append(Problem("warning", "example_failed", message, failure.node, failure.op))
+    return None
 
 
 def _run_made_up(job: LoadModel, session: Session, sampler: Sampler, trial: Trial) -> Solo | None:
