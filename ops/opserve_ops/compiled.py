@@ -64,13 +64,23 @@ class CompiledOp(Declaration):
 
         values = self.complete_attributes(attributes)
         inputs, outputs = (", ".join(p.name for p in side) for side in (self.inputs, self.outputs))
-        function = parser.parse_function(
-            f'<domain: "{self.domain}", opset_import: ["": {PORTABLE_OPSET}]> '
-            f"{self.name} ({inputs}) => ({outputs}) {{ {self._ask('OpservePortableV1', *values.values())} }}"
-        )
+        if not (body := self._ask("OpservePortableV1", *values.values())).strip():
+            raise OpError(f"{self.name} has no portable form; give it a portable() member")
+        try:
+            function = parser.parse_function(
+                f'<domain: "{self.domain}", opset_import: ["": {PORTABLE_OPSET}]> '
+                f"{self.name} ({inputs}) => ({outputs}) {{ {body} }}"
+            )
+        except parser.ParseError:
+            raise OpError(f"The portable() of {self.name} is not in ONNX's text syntax; correct it") from None
+        made = {name for node in function.node for name in node.output}
+        if missing := [name for name in function.output if name not in made]:
+            raise OpError(f"The portable() of {self.name} never gives the output {missing[0]}; correct it")
         kinds = {declared.name: getattr(AttributeProto, declared.kind) for declared in self.attributes}
         for attribute in (attribute for node in function.node for attribute in node.attribute):
             if name := attribute.ref_attr_name:
+                if name not in kinds:
+                    raise OpError(f"The portable() of {self.name} reads @{name}, which it lacks; correct it")
                 attribute.CopyFrom(helper.make_attribute(attribute.name, values[name], attr_type=kinds[name]))
         return function
 

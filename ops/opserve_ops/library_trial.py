@@ -17,7 +17,8 @@ from opserve_ops.declarations import OpError
 _MODEL = '<ir_version: 10, opset_import: ["": 21]> trial (float x) => (float y) { y = Identity(x) }'
 
 
-def try_library(path: str) -> None:
+def try_library(path: str, shown: str) -> None:
+    """`shown` is the path that the user knows it by."""
     environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
     trial = subprocess.run(
         [sys.executable, "-P", "-m", __name__, path], env=environment, capture_output=True, errors="replace"
@@ -27,10 +28,10 @@ def try_library(path: str) -> None:
     runtime = f"ONNX Runtime {onnxruntime.__version__}"
     if re.search(r"requested API version|Unsupported version", trial.stderr):
         raise OpError(
-            f"{path} was built for a newer runtime than {runtime}; upgrade onnxruntime or rebuild it."
+            f"{shown} was built for a newer runtime than {runtime}; upgrade onnxruntime or rebuild it."
         )
     reason = trial.stderr.strip().rpartition("\n")[2] or "it crashed"
-    raise OpError(f"{path} cannot register its ops with {runtime}: {reason}")
+    raise OpError(f"{shown} cannot register its ops with {runtime}: {reason}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import math
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -22,7 +23,7 @@ from opserve_ops.graphs import all_nodes
 from opserve_ops.kernels import KERNEL_DOMAIN, KernelOp, declare_kernel, read_kernels
 from opserve_ops.opencl.nodes import CompiledKernel
 from opserve_ops.python_ops import PythonOp
-from opserve_ops.sources import Source, read_python, read_source
+from opserve_ops.sources import CodeFile, Source, read_python, read_source
 
 ENTRY_POINT_GROUP = "opserve.ops"
 
@@ -36,6 +37,16 @@ class _Registry:
     ops: dict[tuple[str, str], Declaration] = field(default_factory=dict)
     origins: dict[tuple[str, str], str] = field(default_factory=dict)
     foreign_libraries: list[str] = field(default_factory=list)
+    user_files: dict[tuple[tuple[str, str], CodeFile], None] = field(default_factory=dict)  # an ordered set
+
+    def add_users(self, origin: str, source: Source) -> list[str]:
+        """As `add`, and notes where the code is. An op that is there already keeps the file that it has."""
+        new = [op for op in source.ops if (op.domain, op.name) not in self.ops]
+        files = [((op.domain, op.name), source.file_of(op)) for op in new]
+        files += [(("", ""), source.file)] if source.foreign_library else []
+        warnings = self.add(origin, source)
+        self.user_files |= {(key, file): None for key, file in files if file}
+        return warnings
 
     def add(self, origin: str, source: Source) -> list[str]:
         """Returns warnings."""
@@ -75,17 +86,18 @@ def _registry() -> _Registry:
     return registry
 
 
-def load_sources(sources: Sequence[str]) -> list[str]:
+def load_sources(sources: Sequence[str], copies: Path | None = None) -> list[str]:
     """Adds the ops of installed entry points and of `sources`, and returns warnings.
 
+    Libraries are loaded from copies in the folder `copies`, if one is given.
     It starts no thread and touches no OpenCL, so the process may fork afterwards.
     """
     registry, warnings = _registry(), []
     for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
         origin = f"the entry point '{entry.name}'"
-        warnings += registry.add(origin, read_python(origin, entry.load))
+        warnings += registry.add_users(origin, read_python(origin, entry.load))
     for name in sources:
-        warnings += registry.add(name, read_source(name))
+        warnings += registry.add_users(name, read_source(name, copies))
     return warnings
 
 
@@ -93,6 +105,11 @@ def declarations(kernels: Mapping[str, Any] = {}) -> dict[tuple[str, str], Decla
     """By domain and name: the ops of this process, and the given entries of a spec's `kernels`."""
     declared = {(KERNEL_DOMAIN, name): declare_kernel(name, fields) for name, fields in kernels.items()}
     return {**_registry().ops, **declared}
+
+
+def user_files() -> list[tuple[tuple[str, str], CodeFile]]:
+    """The domain, name and file of each op that the user has added. A foreign library's names are empty."""
+    return list(_registry().user_files)
 
 
 def has_foreign_libraries() -> bool:

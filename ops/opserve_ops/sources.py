@@ -4,6 +4,7 @@ Runs in the fork server, and in the user's process for `opserve_ops.load`.
 """
 
 import ctypes
+import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
@@ -11,21 +12,42 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import CodeType
 from typing import NamedTuple
 
 from opserve_ops import compiled
 from opserve_ops.declarations import Declaration, OpError
 from opserve_ops.library_trial import try_library
-from opserve_ops.python_ops import declared_ops
+from opserve_ops.private_copies import private_copy
+from opserve_ops.python_ops import PythonOp, declared_ops
+
+
+class CodeFile(NamedTuple):
+    path: Path
+    sha256: str  # of what was loaded
 
 
 class Source(NamedTuple):
     ops: Sequence[Declaration] = ()
     foreign_library: str | None = None  # the path of a library whose ops cannot be listed
+    file: CodeFile | None = None  # of a library
+
+    def file_of(self, op: Declaration) -> CodeFile | None:
+        """A Python op's is the module that defines it. One that was typed at a prompt has none."""
+        if not isinstance(op, PythonOp):
+            return self.file
+        name = getattr(sys.modules.get(op.implementation.__module__), "__file__", None)
+        return CodeFile(path, _sha256(path)) if name and (path := Path(name)).is_file() else None
 
 
-def read_source(name: str) -> Source:
-    """`name` is a Python file, a module or a shared library."""
+class _SourceLoader(importlib.machinery.SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        """Python's cached bytecode would miss an edit that keeps the file's size, within one second."""
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+def read_source(name: str, copies: Path | None = None) -> Source:
+    """`name` is a Python file, a module or a shared library. A library is loaded from a copy in `copies`."""
     path = Path(name).expanduser()
     is_python = path.suffix.lower() == ".py"
     if is_python or ".so" in path.suffixes or "/" in name:
@@ -34,7 +56,7 @@ def read_source(name: str) -> Source:
                 f"There is no file {name}; --ops takes a Python file, a module or a shared library."
             )
         if not is_python:
-            return _read_library(path.resolve())
+            return _read_library(path.resolve(), copies)
         return read_python(name, lambda: _import_file(path.resolve()))
     return read_python(name, lambda: importlib.import_module(name))
 
@@ -60,7 +82,7 @@ def _import_file(path: Path) -> object:
     if found is None or found.origin != str(path):
         name = f"{name} ({path})"  # the plain name means some other module
     if name not in sys.modules:
-        loader = importlib.machinery.SourceFileLoader(name, str(path))
+        loader = _SourceLoader(name, str(path))
         spec = importlib.util.spec_from_loader(name, loader)
         assert spec is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -76,18 +98,25 @@ def _explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
-def _read_library(path: Path) -> Source:
+def _read_library(path: Path, copies: Path | None) -> Source:
+    loaded = path
     try:
-        library = ctypes.CDLL(str(path))
+        loaded = private_copy(path, copies) if copies else path
+        library = ctypes.CDLL(str(loaded))
     except OSError as error:
-        raise OpError(
-            f"The library {path} cannot be loaded: {str(error).removeprefix(f'{path}: ')}"
-        ) from error
+        reason = error.strerror or str(error).removeprefix(f"{loaded}: ")
+        raise OpError(f"The library {path} cannot be loaded: {reason}") from error
+    file = CodeFile(path, _sha256(loaded))
     if compiled.declares_its_ops(library):
-        return Source(compiled.read_library(library))
+        return Source(compiled.read_library(library), file=file)
     if not hasattr(library, "RegisterCustomOps"):
         raise OpError(
             f"{path} does not export RegisterCustomOps, so it is not a library of ONNX Runtime ops."
         )
-    try_library(str(path))
-    return Source(foreign_library=str(path))
+    try_library(str(loaded), str(path))
+    return Source(foreign_library=str(loaded), file=file)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -93,6 +93,11 @@ def file_fault(error: OSError) -> Unavailable:
     return Unavailable(f"A file could not be read or written ({error.strerror}); check the server's disk.")
 
 
+def unknown_model(name: str, remedy: str = "GET /models lists them") -> NotFound:
+    """Also for a model that the caller's token does not cover, so that the two cannot be told apart."""
+    return NotFound(f"There is no model {name[:200]!r}; {remedy}.", code="unknown_model")
+
+
 def invalid_model(problems: Iterable[Problem], code: str | None = None) -> InvalidModel:
     """The error for a list of findings, headed by the first one that is not a warning."""
     problems = list(problems)

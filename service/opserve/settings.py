@@ -137,6 +137,10 @@ class ModelSettings(BaseModel):
     default_version: int | None = Field(
         default=None, ge=0, description="What a request without a version gets."
     )
+    strict: bool = Field(
+        default=False, description="Refuse an upload with a warning that callers would feel."
+    )
+    pinned: bool = Field(default=False, description="No upload becomes the default version.")
     batching: Literal["auto", "on", "off"] = "auto"
     max_batch_rows: int | None = Field(default=None, ge=1, le=2**31, description="Rows in one run.")
     max_delay_ms: int | float = Field(

@@ -2,8 +2,10 @@
 
 import json
 import struct
+from hashlib import sha256
 from pathlib import Path
 
+from support.servers import run_cli
 from support.stores import write_tree
 from support.versions import ask, times
 
@@ -38,6 +40,24 @@ def test_a_store_in_format_1_serves_and_takes_changes(start_server, tmp_path):
         {"y": ["chat", "café"]},
     )
     assert (ask(server, "Scale"), ask(server, "Scale/versions/1")) == ((2, 20), (1, 10))
+
+    assert (described["sha256"], described["note"], described["custom_ops"]) == (
+        sha256(GRAPH).hexdigest(),
+        None,
+        [],
+    )
+    assert described["created"].startswith("2026-12-25T")
+    events = server.http.get("/models/Scale/history").json()["events"]
+    assert [(event["action"], event["version"]) for event in reversed(events)] == [
+        *(("upload", 1), ("upload", 2), ("upload", 3), ("activate", 3)),
+        *(("upload", 4), ("delete", 4), ("settings", None), ("activate", 2)),
+    ]
+    assert {event["caller"] for event in events} == {None}
+    assert [event["action"] for event in server.http.get("/models/gone/history").json()["events"]] == [
+        "delete",
+        "upload",
+    ]
+    assert run_cli("verify", server.store).returncode == 0
 
     server.http.patch("/models/Scale/settings", json={"default_version": None}).raise_for_status()
     assert ask(server, "Scale") == (3, 30)

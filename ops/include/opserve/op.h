@@ -4,7 +4,7 @@
 //   explicit Op(const Attributes&);            // optional; checks and keeps the attributes
 //   Shapes setup(const Shapes& inputs) const;  // checks the inputs' shapes and gives the outputs'
 //   void execute(const Call&) const;
-//   std::string portable() const;              // its meaning, as standard nodes in ONNX's text syntax
+//   std::string portable() const;              // optional; its meaning, as standard nodes in ONNX's text syntax
 #pragma once
 
 #include <memory>
@@ -34,7 +34,15 @@ class Registration {
     return make(attributes).setup(inputs);
   }
 
-  static std::string portable(const Attributes& attributes) { return make(attributes).portable(); }
+  // Empty for an op that has none. The op is made all the same, because that checks the attributes.
+  static std::string portable(const Attributes& attributes) {
+    [[maybe_unused]] Op op = make(attributes);
+    if constexpr (requires { op.portable(); }) {
+      return op.portable();
+    } else {
+      return "";
+    }
+  }
 
   struct Node final : Kernel {
     Node(const Attributes& attributes, size_t count) : op(make(attributes)), input_count(count) {}

@@ -3,16 +3,26 @@
 import importlib
 import sys
 
-# Each command, and the module that has a function of that name. Only the one that is asked for is imported.
+# Each command, and its module and function. Only the one that is asked for is imported.
 _COMMANDS = {
-    "serve": "serve",
-    "validate": "offline",
-    "build": "offline",
-    "ops": "offline",
-    "upload": "remote",
-    "infer": "remote",
-    "timings": "timings",
-    "bench": "bench",
+    "serve": "serve.serve",
+    "validate": "validate.validate",
+    "build": "offline.build",
+    "ops": "offline.ops",
+    "upload": "remote.upload",
+    "infer": "remote.infer",
+    "list": "manage.list_models",
+    "show": "manage.show",
+    "activate": "manage.activate",
+    "settings": "manage.settings",
+    "history": "manage.history",
+    "download": "manage.download",
+    "delete": "manage.delete",
+    "reload": "manage.reload",
+    "timings": "timings.timings",
+    "bench": "bench.bench",
+    "token": "tokens.token",
+    "verify": "verify.verify",
 }
 
 
@@ -27,9 +37,10 @@ def main() -> None:
     )
     app.callback()(show_version)
     for name in [name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS:
-        app.command(name)(getattr(importlib.import_module(f"opserve.cli.{_COMMANDS[name]}"), name))
+        module, function = _COMMANDS[name].split(".")
+        app.command(name)(getattr(importlib.import_module(f"opserve.cli.{module}"), function))
     try:
         app()
     except OpserveError as error:
-        show_error(error)
+        show_error(error, as_json="--json" in sys.argv)
         sys.exit(1)

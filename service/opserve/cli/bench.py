@@ -10,10 +10,9 @@ import typer
 from rich.table import Column, Table
 
 from opserve.cli.examples import Example, find_examples
-from opserve.cli.options import DEFAULT_URL, Token, Url
-from opserve.cli.remote import Name
+from opserve.cli.options import DEFAULT_URL, Name, Token, Url, Version
 from opserve.cli.timing_tables import Grouping, Report, duration, terminal
-from opserve.cli.timings import By, Compare, Top, Version, show
+from opserve.cli.timings import By, Compare, Top, show
 from opserve.client import Client
 from opserve.errors import BadRequest, OpserveError
 from opserve.system.logs import printable

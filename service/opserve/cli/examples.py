@@ -1,12 +1,10 @@
 """Finds example requests for a model, in the user's process: in a file, in its settings, or made up."""
 
-import json
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from opserve.cli.remote import as_request
-from opserve.codecs.json_errors import explain_json_error
+from opserve.codecs.json_lines import decode_text, numbered_lines, read_bodies
 from opserve.codecs.signature import Port, Signature
 from opserve.errors import BadRequest
 from opserve.worker.validation.samples import Sampler, Unsuitable
@@ -36,40 +34,17 @@ def find_examples(file: Path | None, model: dict[str, Any]) -> tuple[str, list[E
 
 def _read(file: Path, signature: Signature) -> list[Example]:
     try:
-        data = file.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = decode_text(str(file), file.read_bytes())
     except OSError as error:
         raise BadRequest(f"{file} cannot be read ({error.strerror}); check the path.") from None
-    except UnicodeDecodeError as error:
-        raise BadRequest(explain_json_error(str(file), error)) from None
-    lines = {number: line for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()}
+    lines = numbered_lines(text)
     is_json = file.suffix.lower() in _JSON_ENDINGS or any(x.lstrip().startswith("{") for x in lines.values())
     if lines and not is_json and (port := _only_text_input(signature)):
         return [
             Example(f"Line {number} of {file}", {port.name: _one_row(port, line)})
             for number, line in lines.items()
         ]
-    if len(lines) > 1 and _parses(next(iter(lines.values()))):
-        return [_example(f"Line {at} of {file}", _parse(file, line, at)) for at, line in lines.items()]
-    # One body, or a list of them, may be spread over many lines.
-    if not isinstance(bodies := _parse(file, text, 1), list) or not bodies:
-        return [_example(str(file), bodies)]
-    return [_example(f"Item {number} of {file}", body) for number, body in enumerate(bodies, 1)]
-
-
-def _parses(line: str) -> bool:
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _parse(file: Path, text: str, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BadRequest(explain_json_error(str(file), error, first_line=first_line)) from None
+    return [_example(origin, body) for origin, body in read_bodies(str(file), text)]
 
 
 def _example(origin: str, body: Any) -> Example:

@@ -1,4 +1,4 @@
-"""Defines `opserve validate`, `build` and `ops`, which run in the user's process and need no server.
+"""Defines `opserve build` and `ops`, which run in the user's process and need no server.
 
 They start the same workers that a server does, so their results are the same as a server's.
 """
@@ -12,13 +12,12 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from opserve.cli.options import show_problems
+from opserve.cli.options import Json, show_result
 from opserve.cli.serve import read_settings
-from opserve.errors import BadRequest, InvalidModel, NotFound
+from opserve.errors import BadRequest, NotFound
 from opserve.graph.problems import suggest
-from opserve.models.changes import Changes, refusal_report
+from opserve.models.changes import Changes
 from opserve.models.registry import Registry
-from opserve.settings import ModelSettings
 from opserve.supervisor.fork_client import ForkClient
 from opserve.supervisor.supervisor import Supervisor
 from opserve.system.logs import configure_logging, printable
@@ -30,37 +29,6 @@ Ops = Annotated[list[str] | None, typer.Option("--ops", help="A file, module or 
 Models = Annotated[list[Path] | None, typer.Option(help="A folder of models that a spec inlines.")]
 Store = Annotated[str | None, typer.Option(help="A store with models that a spec inlines.")]
 Kernels = Annotated[bool | None, typer.Option("--allow-kernels", help="Accept OpenCL kernels.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def validate(
-    file: File,
-    as_json: Json = False,
-    ops: Ops = None,
-    allow_kernels: Kernels = None,
-    models: Models = None,
-    store: Store = None,
-) -> None:
-    """Check a model, or a .json spec, as an upload would. The exit status is 1 if it is not valid."""
-
-    async def check(registry: Registry) -> dict[str, Any]:
-        folder = registry.supervisor.scratch / "model"
-        folder.mkdir()
-        try:
-            if file.suffix.lower() == ".json":
-                path = await _build(registry, file, folder, portable=False)
-            else:
-                path = await registry.supervisor.copy(file.absolute(), folder)
-        except InvalidModel as error:
-            return refusal_report(error)
-        return await Changes(registry).validate(path, ModelSettings())
-
-    report = _with_workers(check, ops=ops, allow_kernels=allow_kernels, models=models, store=store)
-    if as_json:
-        typer.echo(json.dumps(report, indent=2))
-    else:
-        _show_report(file, report)
-    raise typer.Exit(0 if report["valid"] else 1)
 
 
 def build(
@@ -69,6 +37,7 @@ def build(
     portable: Annotated[
         bool, typer.Option("--portable", help="Expand compiled ops into standard ones.")
     ] = False,
+    as_json: Json = False,
     ops: Ops = None,
     allow_kernels: Kernels = None,
     models: Models = None,
@@ -79,7 +48,7 @@ def build(
         raise BadRequest(f"{output} is the spec itself; give another name after -o.")
 
     async def write(registry: Registry) -> None:
-        built = await _build(registry, spec, registry.supervisor.scratch, portable=portable)
+        built = await build_in(registry, spec, registry.supervisor.scratch, portable=portable)
         try:
             shutil.copyfile(built, output)
         except OSError as error:
@@ -87,8 +56,8 @@ def build(
                 f"{output} cannot be written ({error.strerror}); give another path after -o."
             ) from None
 
-    _with_workers(write, ops=ops, allow_kernels=allow_kernels, models=models, store=store)
-    typer.echo(f"Wrote {output}.")
+    with_workers(write, ops=ops, allow_kernels=allow_kernels, models=models, store=store)
+    show_result(as_json, {"path": str(output)}, [f"Wrote {output}."])
 
 
 def ops(
@@ -99,7 +68,7 @@ def ops(
     ops: Ops = None,
 ) -> None:
     """List the operators that can be run."""
-    known = json.loads(_with_workers(lambda registry: registry.supervisor.catalogue(), ops=ops))
+    known = json.loads(with_workers(lambda registry: registry.supervisor.catalogue(), ops=ops))
     exact = [op for op in known if op["name"] == name]
     chosen = exact or [op for op in known if (name or "").lower() in f"{op['domain']}.{op['name']}".lower()]
     if not chosen:
@@ -117,7 +86,7 @@ def ops(
             _show_op(op)
 
 
-def _with_workers(work: Callable[[Registry], Awaitable[T]], **flags: Any) -> T:
+def with_workers(work: Callable[[Registry], Awaitable[T]], **flags: Any) -> T:
     settings = read_settings(**flags, log_level="warning", sample_timings=False)
     configure_logging(settings.log_format, settings.log_level)
     supervisor = Supervisor(settings, ForkClient())
@@ -132,27 +101,9 @@ def _with_workers(work: Callable[[Registry], Awaitable[T]], **flags: Any) -> T:
         supervisor.close()
 
 
-async def _build(registry: Registry, spec: Path, folder: Path, *, portable: bool) -> Path:
+async def build_in(registry: Registry, spec: Path, folder: Path, *, portable: bool) -> Path:
     await registry.watcher.scan_folders()
-    return await Changes(registry).build(spec.absolute(), folder, portable=portable)
-
-
-def _show_report(file: Path, report: dict[str, Any]) -> None:
-    typer.echo(printable(f"{file} is {'valid' if report['valid'] else 'not valid'}."))
-    if report["valid"]:
-        lines = [
-            f"{side[:-1]:9}{p['name']}  {p['datatype']} {p['shape']}"
-            for side in ("inputs", "outputs")
-            for p in report[side]
-        ]
-        lines += [
-            "opsets   " + ", ".join(f"{domain} {version}" for domain, version in report["opsets"].items()),
-            "ops      " + ", ".join(f"{count} {op}" for op, count in report["op_counts"].items()),
-            f"size     {report['size_bytes']:,} bytes",
-            f"batching {'on' if report['batching']['enabled'] else 'off'}: {report['batching']['reason']}",
-        ]
-        typer.echo("\n".join(map(printable, lines)))
-    show_problems(report["problems"])
+    return await Changes(registry).build(spec.absolute(), folder, lambda _: True, portable=portable)
 
 
 def _show_op(op: dict[str, Any]) -> None:

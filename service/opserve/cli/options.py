@@ -1,7 +1,10 @@
-"""Defines the options that several commands share, and prints their errors, in the user's process."""
+"""Defines the options that commands share, and prints their results and errors, in the user's process."""
 
+import json
+import math
 from collections.abc import Iterable, Mapping
 from importlib import metadata
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,9 +18,30 @@ Url = Annotated[str, typer.Option(envvar="OPSERVE_URL", help="The server.")]
 Token = Annotated[
     str | None,
     typer.Option(
-        envvar=["OPSERVE_ADMIN_TOKEN", "OPSERVE_API_TOKEN"],
+        envvar=["OPSERVE_TOKEN", "OPSERVE_ADMIN_TOKEN", "OPSERVE_API_TOKEN"],
         help="A bearer token; safer given by its variable.",
     ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, also for an error.")]
+Name = Annotated[str, typer.Argument(help="The model's name.", show_default=False)]
+Version = Annotated[int | None, typer.Option(help="The version; the default one if left out.")]
+
+
+def _finite(number: float) -> float:
+    if not math.isfinite(number):
+        raise typer.BadParameter("It must be a finite number.")
+    return number
+
+
+Strict = Annotated[bool, typer.Option("--strict", help="Refuse for any warning that a caller would feel.")]
+ChecksPath = Annotated[
+    Path | None,
+    typer.Option(exists=True, help="Expected answers: JSON Lines, or a folder with test_data_set_* folders."),
+]
+Rtol = Annotated[float, typer.Option(min=0, callback=_finite, help="The relative error that checks allow.")]
+Atol = Annotated[float, typer.Option(min=0, callback=_finite, help="The absolute error that checks allow.")]
+MinAgreement = Annotated[
+    float, typer.Option(min=0, max=1, callback=_finite, help="The share of the checks' rows that must hold.")
 ]
 
 
@@ -43,7 +67,13 @@ def show_problems(problems: Iterable[Mapping[str, str]], *, err: bool = False) -
         )
 
 
-def show_error(error: OpserveError) -> None:
+def show_result(as_json: bool, result: object, lines: Iterable[str]) -> None:
+    for line in [json.dumps(result, indent=2)] if as_json else map(printable, lines):
+        typer.echo(line)
+
+
+def show_error(error: OpserveError, *, as_json: bool = False) -> None:
+    show_result(as_json, error.to_json(), [])
     if not any(problem.message in error.message for problem in error.problems):
         typer.echo(printable(f"error: {error.message}"), err=True)
     show_problems((problem.to_json() for problem in error.problems), err=True)

@@ -10,20 +10,44 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 
-from opserve.cli.options import DEFAULT_URL, Token, Url, show_problems
+from opserve.cli.options import (
+    DEFAULT_URL,
+    Atol,
+    ChecksPath,
+    Json,
+    MinAgreement,
+    Name,
+    Rtol,
+    Strict,
+    Token,
+    Url,
+    Version,
+    show_problems,
+    show_result,
+)
+from opserve.cli.reports import describe_batching, describe_checks
 from opserve.client import Client
 from opserve.codecs._compiled import write_json
 from opserve.codecs.json_errors import explain_json_error
 from opserve.errors import BadRequest
-from opserve.system.logs import printable
-
-Name = Annotated[str, typer.Argument(help="The model's name.", show_default=False)]
+from opserve.models.admission import ATOL, RTOL
 
 
 def upload(
     name: Name,
     file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="An .onnx file or a .json spec.")],
     activate: Annotated[bool, typer.Option(help="Make it the default version.")] = True,
+    note: Annotated[str | None, typer.Option(help="Kept with the version, such as a commit.")] = None,
+    strict: Strict = False,
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="Store it if it loads, whatever the example, checks or strict say."),
+    ] = False,
+    checks: ChecksPath = None,
+    rtol: Rtol = RTOL,
+    atol: Atol = ATOL,
+    min_agreement: MinAgreement = 1,
+    as_json: Json = False,
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
@@ -41,14 +65,29 @@ def upload(
                 task, completed=sent, total=total, description="Uploading" if sent < total else "Validating"
             )
 
-        served = client.upload(name, file, activate=activate, progress=advance)
+        served = client.upload(
+            name,
+            file,
+            activate=activate,
+            progress=advance,
+            note=note,
+            strict=strict,
+            force=force,
+            checks=checks,
+            rtol=rtol,
+            atol=atol,
+            min_agreement=min_agreement,
+        )
     show_problems(served["problems"], err=True)
     default = "the default" if served["version"] == served["default_version"] else "not the default"
-    typer.echo(f"{name} version {served['version']} is serving, and is {default}.")
-    typer.echo(
-        printable(
-            f"Batching is {'on' if served['batching']['enabled'] else 'off'}: {served['batching']['reason']}"
-        )
+    if activate and default != "the default" and served["settings"].get("pinned"):
+        default += ", because the model is pinned"
+    lines = [
+        f"{name} version {served['version']} is serving, and is {default}.",
+        f"Batching is {describe_batching(served)[1]}",
+    ]
+    show_result(
+        as_json, served, lines + ([f"Checks: {describe_checks(served['checks'])}."] if checks else [])
     )
 
 
@@ -65,7 +104,8 @@ def infer(
     output: Annotated[
         list[str] | None, typer.Option(help="An output to give. Repeatable; all by default.")
     ] = None,
-    version: Annotated[int | None, typer.Option(help="The version; the default one if left out.")] = None,
+    version: Version = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print an error as JSON too.")] = False,
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:

@@ -7,11 +7,10 @@ import typer
 from rich.console import Console, RenderableType
 
 from opserve.cli import comparison, timing_tables
-from opserve.cli.options import DEFAULT_URL, Token, Url
+from opserve.cli.options import DEFAULT_URL, Token, Url, Version
 from opserve.cli.timing_tables import Grouping, Report, View, duration
 from opserve.client import Client
 
-Version = Annotated[int | None, typer.Option(help="The version; the default one if left out.")]
 Compare = Annotated[int | None, typer.Option(help="Another version, as the baseline.")]
 By = Annotated[
     Grouping,

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import httpx
 
 from opserve.client import values as client_values
-from opserve.client.bodies import model_body
+from opserve.client.bodies import Checks, is_spec, model_body
 from opserve.codecs.signature import Signature
 from opserve.codecs.values import Values
 from opserve.errors import (
@@ -107,26 +107,45 @@ class Client:
         *,
         activate: bool = True,
         progress: Callable[[int, int], None] | None = None,
+        note: str | None = None,
+        strict: bool = False,
+        force: bool = False,
+        checks: Checks | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+        min_agreement: float | None = None,
     ) -> dict[str, Any]:
         """Serves a Graph, a ModelProto or its bytes, a spec (a dict), or the path of an .onnx or .json file.
 
-        A file's external data goes with it. `progress` is given the bytes sent and their total.
+        A file's external data goes with it. `progress` is given the bytes sent and their total. `checks` is
+        the path of expected answers, or dicts of `inputs` and `outputs`.
         """
-        with model_body(model, progress) as body:
-            path = _path(name) + "/spec" * body.is_spec
-            return self._json(
-                "PUT", path, params={"activate": activate}, content=body.chunks, headers=body.headers
-            )
+        query = _given(
+            note=note, strict=strict, force=force, rtol=rtol, atol=atol, min_agreement=min_agreement
+        )
+        with model_body(model, progress, checks) as body:
+            path, query["activate"] = _path(name) + "/spec" * body.is_spec, activate
+            return self._json("PUT", path, params=query, content=body.chunks, headers=body.headers)
 
-    def validate(self, model: Any) -> dict[str, Any]:
+    def validate(
+        self,
+        model: Any,
+        *,
+        strict: bool = False,
+        checks: Checks | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+        min_agreement: float | None = None,
+    ) -> dict[str, Any]:
         """The report on a model in any form that `upload` takes. Nothing is stored."""
-        with model_body(model) as body:
-            if not body.is_spec:
-                return self._json("POST", "/validate", content=body.chunks, headers=body.headers)
-        try:
-            return self.validate(self.build(model))
-        except InvalidModel as error:
-            return {"valid": False, "problems": error.to_json()["problems"]}
+        if is_spec(model):
+            try:
+                model = self.build(model)
+            except InvalidModel as error:
+                return {"valid": False, "problems": error.to_json()["problems"]}
+        query = _given(strict=strict, rtol=rtol, atol=atol, min_agreement=min_agreement)
+        with model_body(model, checks=checks) as body:
+            return self._json("POST", "/validate", params=query, content=body.chunks, headers=body.headers)
 
     def build(self, spec: Any, *, portable: bool = False) -> bytes:
         """The .onnx file of a Graph, or of a spec (a dict or a path), which may inline served models."""
@@ -150,10 +169,22 @@ class Client:
         query = {} if size is None else {"size": size}
         return self._json("GET", _path(name, version) + "/timings", params=query)
 
-    def configure(self, name: str, /, **settings: Any) -> dict[str, Any]:
-        """Changes the model's settings; None restores a default."""
-        content = client_values.to_json(settings, "A setting")
-        return self._json("PATCH", _path(name) + "/settings", content=content)
+    def history(self, name: str, *, limit: int | None = None) -> list[dict[str, Any]]:
+        """The model's uploads, activations, changes of settings and deletions, newest first."""
+        return list(self._json("GET", _path(name) + "/history", params=_given(limit=limit))["events"])
+
+    def configure(self, name: str, /, *, before_upload: bool = False, **settings: Any) -> dict[str, Any]:
+        """Changes the model's settings; None restores a default. `before_upload` takes a new name."""
+        content, query = client_values.to_json(settings, "A setting"), _given(before_upload=before_upload)
+        return self._json("PATCH", _path(name) + "/settings", params=query, content=content)
+
+    def activate(self, name: str, version: int) -> dict[str, Any]:
+        """Makes a version the default."""
+        return self.configure(name, default_version=version)
+
+    def reload_ops(self) -> dict[str, Any]:
+        """Makes the server read its --ops files again."""
+        return self._json("POST", "/ops/reload")
 
     def delete(self, name: str, version: int | None = None) -> None:
         self._request("DELETE", _path(name, version))
@@ -247,6 +278,10 @@ class Client:
 def _path(name: str, version: int | None = None) -> str:
     check_model_name(name)  # so it is also one plain segment of a URL
     return f"/models/{name}" + ("" if version is None else f"/versions/{int(version)}")
+
+
+def _given(**parameters: Any) -> dict[str, Any]:
+    return {key: value for key, value in parameters.items() if value is not None and value is not False}
 
 
 def _error_of(reply: httpx.Response, url: str) -> OpserveError:

@@ -35,5 +35,6 @@ class Interface:
         outputs = OipOutputs(
             self.name, self.signature, self.labels, self.output_reshapes, self.classifies_rows
         )
+        self.version_header = b"x-model-version: %d\r\n" % self.version
         self.as_tensor = outputs.as_tensor
         self.compiled: Any = compile_interface(self)

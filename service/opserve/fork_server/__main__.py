@@ -2,6 +2,7 @@
 
 It starts no thread, which a fork would not copy. For each worker it holds a lifeline, which is a socket to
 the server. When the server closes it, the worker is killed; when the worker ends, its exit status is sent.
+Once another fork server has taken its place, with new ops, it stays only until its last worker has ended.
 """
 
 import contextlib
@@ -16,13 +17,16 @@ import shutil
 import signal
 import socket
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from opserve.errors import OpserveError
 from opserve.ipc.messages import Setup
 from opserve.system.logs import configure_logging
 from opserve.worker.jobs import warm_up, work
+from opserve.worker.validation.provenance import loaded_ops
 from opserve_ops.declarations import OpError
+from opserve_ops.private_copies import can_hold_libraries
 from opserve_ops.registry import load_sources
 
 _PR_SET_PDEATHSIG = 1
@@ -40,21 +44,31 @@ def main(descriptor: int) -> None:
         return
     setup: Setup = pickle.loads(greeting)
     configure_logging(setup.log_format, setup.log_level)
+    copies, is_server_gone = setup.scratch / f"ops-{os.getpid()}", False
     try:
-        for warning in load_sources(setup.ops):
-            log.warning("%s", warning)
+        _load_ops(setup, copies)
     except OpError as error:
         server.send(pickle.dumps(OpserveError(str(error), code="invalid_ops")))
-        return
-    server.send(pickle.dumps(None))
-    gc.freeze()  # or each worker's collector would write to, and so copy, every page of objects
-    _Workers(server).serve()
-    shutil.rmtree(setup.scratch, ignore_errors=True)  # a server that was killed could not
+    else:
+        server.send(pickle.dumps(loaded_ops()))
+        gc.freeze()  # or each worker's collector would write to, and so copy, every page of objects
+        is_server_gone = _Workers(server).serve()
+    # A server that was killed could not remove its own folder.
+    shutil.rmtree(setup.scratch if is_server_gone else copies, ignore_errors=True)
+
+
+def _load_ops(setup: Setup, copies: Path) -> None:
+    sys.dont_write_bytecode = True  # cached bytecode can miss a quick edit of a module that an op imports
+    if not (can_copy := can_hold_libraries(setup.scratch)) and any(".so" in name for name in setup.ops):
+        log.warning("TMPDIR is mounted with noexec, so libraries of ops are not copied: never overwrite one.")
+    for warning in load_sources(setup.ops, copies if can_copy else None):
+        log.warning("%s", warning)
 
 
 class _Workers:
     def __init__(self, server: socket.socket) -> None:
         self._server = server
+        self._is_retired = False
         self._lifelines: dict[int, socket.socket] = {}
         self._signals, self._signal_writer = socket.socketpair()
         self._selector = selectors.DefaultSelector()
@@ -64,9 +78,11 @@ class _Workers:
         signal.set_wakeup_fd(self._signal_writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
-    def serve(self) -> None:
-        """Until the server is gone."""
+    def serve(self) -> bool:
+        """Until the server is gone, which gives True, or it is retired and has no worker left."""
         while True:
+            if self._is_retired and not self._lifelines:
+                return False
             (key, _), *_ = self._selector.select()
             if key.fileobj is self._signals:
                 self._signals.recv(4096)
@@ -80,10 +96,15 @@ class _Workers:
             os.kill(pid, signal.SIGKILL)
         for pid in self._lifelines:
             os.waitpid(pid, 0)
+        return True
 
     def _fork_on_request(self) -> bool:
         try:
-            _, (lifeline, *descriptors), _, _ = socket.recv_fds(self._server, 1, _MAX_DESCRIPTORS)
+            request, received, _, _ = socket.recv_fds(self._server, 1, _MAX_DESCRIPTORS)
+            if request == b"r":
+                self._is_retired = True
+                return True
+            lifeline, *descriptors = received
         except (ValueError, ConnectionError):
             return False
         parent = os.getpid()

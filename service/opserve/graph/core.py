@@ -14,10 +14,11 @@ from opserve.graph import type_inference
 from opserve.graph.catalogue import Catalogue
 from opserve.graph.constants import Literal
 from opserve.graph.literal_types import literal_datatypes, takes_list
-from opserve.graph.operators import Operator
+from opserve.graph.operators import ML_DOMAIN, Operator
 from opserve.graph.problems import GraphError, Problems
+from opserve.graph.sizes import with_sizes
 from opserve.graph.spec.format import check_limits
-from opserve.graph.value_types import DATATYPE_NAMES, reconcile, show_type
+from opserve.graph.value_types import DATATYPE_NAMES, reconcile, show_type, type_string
 from opserve.graph.values import Names, Value
 from opserve_ops.kernels import write_kernels
 
@@ -28,8 +29,9 @@ OLDEST_IR_VERSION = 10
 class Draft:
     """What the graphs of one model share. Constants live in the outermost one, where all can see them."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
+    def __init__(self, catalogue: Catalogue, *, checks_sizes: bool = True) -> None:
         self.catalogue = catalogue
+        self.checks_sizes = checks_sizes  # beyond what ONNX's own inference does
         self.names = Names()
         self.node_names = Names()
         self.doc = ""
@@ -172,13 +174,16 @@ class Scope:
         )
         try:
             types = type_inference.infer_outputs(operator, node, inputs, self.draft.catalogue.opsets)
+            if self.draft.checks_sizes:
+                types = with_sizes(operator, node, inputs, types)
         except GraphError as error:
             if strict:
                 problems.error(error.code, str(error))
                 return None
             types = type_inference.constrained_outputs(operator, inputs, len(outputs))
         self.draft.count_node(operator, self.depth, problems)
-        values = [Value(*output) for output in zip(outputs, types, strict=True)]
+        is_past = operator.domain == ML_DOMAIN or any(value.is_past_classical for value in inputs if value)
+        values = [Value(*output, is_past_classical=is_past) for output in zip(outputs, types, strict=True)]
         self._append(operator, node, inputs, values)
         return values
 
@@ -255,6 +260,10 @@ class Scope:
 def declared_type(value: Value, declared: TypeProto) -> TypeProto:
     """The type of an output that states one, with the gaps filled from what was inferred."""
     agreed = reconcile(declared, value.type)
+    if agreed is None and value.is_past_classical and type_string(declared) == type_string(value.type):
+        return (
+            declared  # such as [N] for a regressor's [N, 1], which runs, and which specs of format 1 may hold
+        )
     if agreed is None:
         message = f"The output is declared as {show_type(declared)}, but is {value}: correct the declaration."
         raise GraphError("type_mismatch", message)

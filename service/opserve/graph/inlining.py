@@ -9,6 +9,7 @@ from typing import Any
 from onnx import AttributeProto, ModelProto, TypeProto, helper
 
 from opserve.codecs.signature import Dimension
+from opserve.errors import Problem
 from opserve.graph.catalogue import Catalogue
 from opserve.graph.conversion import converted
 from opserve.graph.operators import Operator
@@ -18,6 +19,7 @@ from opserve.graph.spec.ordering import names_written
 from opserve.graph.spec.reader import GraphReader
 from opserve.graph.value_types import element_type, read_type, reconcile, shape_of, show_type
 from opserve.graph.values import Value
+from opserve_ops.declarations import OpError
 
 
 def describe_for(model: ModelProto, catalogue: Catalogue, label: str) -> dict[str, Any]:
@@ -35,17 +37,21 @@ def splice(
     outputs: Mapping[str, str],
     prefix: str,
     problems: Problems,
+    *,
+    strict: bool = False,
 ) -> dict[str, Value]:
-    """Adds the nodes that `outputs` need. It maps the model's outputs to names that the host has taken."""
+    """Adds the nodes that `outputs` need. It maps the model's outputs to names that the host has taken.
+
+    A served model is not read strictly: it has already run, whatever shape inference makes of it.
+    """
     defaults = {
         p["name"]: p["default"] for p in described.get("inputs", ()) if isinstance(p, dict) and "default" in p
     }
     constants = {name: tensor for name, tensor in defaults.items() if name not in inputs}
     body = {"constants": constants | described.get("constants", {}), "nodes": described.get("nodes", [])}
     values = {name: Value(wanted) for name, wanted in outputs.items()} | dict(inputs)
-    # The model has already run, whatever shape inference makes of it.
     reader = GraphReader(
-        host.scope, problems.pinned(), host.inline, strict=False, prefix=prefix, values=values
+        host.scope, problems.pinned(), host.inline, strict=strict, prefix=prefix, values=values
     )
     reader.declare(body)
     roots = [i for i, node in enumerate(body["nodes"]) if not outputs.keys().isdisjoint(names_written(node))]
@@ -136,7 +142,12 @@ def expand_op(
 ) -> list[Value] | None:
     """Adds a compiled op's meaning in standard ops. None for any other op."""
     given = {key: helper.get_attribute_value(attribute) for key, attribute in attributes.items()}
-    function = operator.declaration.portable(given) if operator.declaration else None
+    try:
+        function = operator.declaration.portable(given) if operator.declaration else None
+    except OpError as error:
+        message = f"{str(error).rstrip('.')}, or build without --portable."
+        host.problems.found.append(Problem("error", "not_portable", message, name, operator.name))
+        return None
     if function is None:
         return None
     bound = {formal: value for formal, value in zip(function.input, inputs, strict=False) if value}
@@ -149,5 +160,9 @@ def expand_op(
     model = helper.make_model(graph, opset_imports=function.opset_import)
     described = describe_for(model, host.scope.draft.catalogue, f"The portable form of {operator.name}")
     wanted = {formal: output for formal, output in zip(function.output, outputs, strict=False) if output}
-    made = splice(host, described, bound, wanted, f"{name or operator.name}/", host.problems)
+    found = Problems()
+    made = splice(host, described, bound, wanted, f"{name or operator.name}/", found, strict=True)
+    for problem in found.found:
+        message = f"The portable() of {operator.name} is not valid. {problem.message}"
+        host.problems.found.append(Problem("error", "not_portable", message, name, operator.name))
     return [made.get(formal, Value("")) for formal in function.output[: len(outputs)]]

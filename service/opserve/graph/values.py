@@ -23,6 +23,7 @@ class Value:
     type: TypeProto = field(default_factory=TypeProto)
     data: TensorProto | None = None  # of a small constant, for shape inference
     literal: Literal | None = None  # of a constant that takes the datatype each use needs
+    is_past_classical: bool = False  # its shape was carried through an ai.onnx.ml op
 
     @classmethod
     def of_constant(cls, name: str, constant: TensorProto | Literal) -> Self:

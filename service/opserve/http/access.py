@@ -8,10 +8,14 @@ from urllib.parse import urlsplit
 from pydantic import SecretStr
 
 from opserve.errors import Forbidden, Unauthorized
+from opserve.http.identity import ANONYMOUS, Identity
 from opserve.http.replies import Headers
+from opserve.http.tokens import TokenFile
 from opserve.settings import ServerSettings
 
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-", b"x-real-ip", b"via")
+_ADMIN_VARIABLE = Identity("OPSERVE_ADMIN_TOKEN", is_admin=True)
+_API_VARIABLE = Identity("OPSERVE_API_TOKEN")
 
 
 class Access:
@@ -21,10 +25,12 @@ class Access:
         self._check_host = functools.lru_cache(256)(self._check_host_name)  # a server has few names
         self._admin_token = _encoded(settings.admin_token)
         self._api_token = _encoded(settings.api_token)
+        self.token_file = TokenFile(settings.tokens) if settings.tokens else None
+        self._is_open = not (self._api_token or self.token_file)
 
     @property
     def can_be_changed(self) -> bool:
-        return self._on_loopback or self._admin_token is not None
+        return self._on_loopback or self._admin_token is not None or self.token_file is not None
 
     def check_site(self, headers: Headers) -> None:
         """Keeps out web pages of other sites, which a browser would let reach this machine."""
@@ -52,29 +58,47 @@ class Access:
                 code="foreign_origin",
             )
 
-    def is_user(self, headers: Headers) -> bool:
-        return not self._api_token or _bears(headers, self._api_token) or _bears(headers, self._admin_token)
+    def identify(self, headers: Headers) -> Identity | None:
+        """None if the request needs a token to use any model, and has no valid one."""
+        if b"authorization" in headers:
+            scheme, _, token = headers[b"authorization"].partition(b" ")
+            if scheme.lower() == b"bearer" and (owner := self._owner_of(token.strip())):
+                return owner
+        return ANONYMOUS if self._is_open else None
 
-    def check_user(self, headers: Headers) -> None:
-        if self._api_token and not self.is_user(headers):
-            raise Unauthorized(
-                "Send the server's OPSERVE_API_TOKEN in the header `Authorization: Bearer ...`."
+    def check_user(self, headers: Headers) -> Identity:
+        if who := self.identify(headers):
+            return who
+        raise _send(
+            "a token from the server's --tokens file" if self.token_file else "the server's OPSERVE_API_TOKEN"
+        )
+
+    def check_admin(self, headers: Headers) -> Identity:
+        who = self.identify(headers)
+        if who and who.is_admin:
+            return who
+        if self.token_file:
+            if who is None or who is _API_VARIABLE:
+                raise _send("a token with the role admin")
+            raise Forbidden(
+                f"The token {who.name!r} has the role infer; this needs admin.", code="wrong_role"
             )
-
-    def check_admin(self, headers: Headers) -> None:
         if self._admin_token:
-            if not _bears(headers, self._admin_token):
-                raise Unauthorized(
-                    "Send the server's OPSERVE_ADMIN_TOKEN in the header `Authorization: Bearer ...`."
-                )
-        elif self._is_local(headers):
-            self.check_user(headers)
-        else:
+            raise _send("the server's OPSERVE_ADMIN_TOKEN")
+        if not self._is_local(headers):
             raise Forbidden(
                 "Only a server on loopback, reached without a proxy, allows this without a token; "
                 "start the server with OPSERVE_ADMIN_TOKEN and send that as a bearer token.",
                 code="admin_token_needed",
             )
+        return self.check_user(headers)
+
+    def _owner_of(self, token: bytes) -> Identity | None:
+        if self._admin_token and hmac.compare_digest(token, self._admin_token):
+            return _ADMIN_VARIABLE
+        if self._api_token and hmac.compare_digest(token, self._api_token):
+            return _API_VARIABLE
+        return self.token_file.find(token) if self.token_file else None
 
     def _knows(self, name: str) -> bool:
         if _is_loopback(name) or not self._allowed_hosts.isdisjoint((name, "*")):
@@ -95,9 +119,8 @@ def _encoded(token: SecretStr | None) -> bytes | None:
     return token.get_secret_value().encode() if token else None
 
 
-def _bears(headers: Headers, token: bytes | None) -> bool:
-    scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-    return token is not None and scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), token)
+def _send(token: str) -> Unauthorized:
+    return Unauthorized(f"Send {token} in the header `Authorization: Bearer ...`.")
 
 
 def _host_name(authority: str) -> str:

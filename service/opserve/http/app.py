@@ -1,7 +1,10 @@
 """Builds the server's ASGI application, which hands a request either to inference or to FastAPI."""
 
+import contextlib
 import functools
+import json
 import logging
+import re
 from importlib import metadata
 from time import monotonic
 from typing import Any
@@ -18,20 +21,25 @@ from opserve.errors import BadRequest, NotFound, OpserveError, file_fault
 from opserve.http import openapi
 from opserve.http.inference import InferenceRoutes, is_inference
 from opserve.http.replies import JsonResponse, error_response, log_request, request_id_of
-from opserve.http.routes import catalogue, changes, console, metrics, models, protocol, repository
+from opserve.http.routes import catalogue, changes, console, metrics, models, protocol, repository, uploads
 from opserve.http.routes.common import Parts
 
 ROUTERS = (
     models.user,
     models.admin,
+    uploads.admin,
     changes.admin,
     catalogue.user,
+    catalogue.admin,
     protocol.public,
     protocol.user,
     repository.admin,
     metrics.user,
     console.user,
     console.public,
+)
+_MODEL_IN_PATH = re.compile(
+    r"(/v1|/v2|/v2/repository)?/models/(?P<model>[^/:]+)(/versions/(?P<version>[0-9]{1,18}))?"
 )
 _NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
@@ -46,13 +54,16 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
-        request_id, began, status = request_id_of(headers), monotonic(), 0
+        request_id, began, status, code = request_id_of(headers), monotonic(), 0, None
+        address = client[0] if (client := scope.get("client")) else None
         added = [(b"x-request-id", request_id), (b"x-content-type-options", b"nosniff")]
 
         async def send_marked(message: Message) -> None:
-            nonlocal status
+            nonlocal status, code
             if message["type"] == "http.response.start":
                 status, message["headers"] = message["status"], [*message["headers"], *added]
+            elif status >= 400:
+                code = code or _code_in(message.get("body", b""))
             if method != "HEAD":
                 await send(message)
             elif message["type"] == "http.response.start":
@@ -61,7 +72,7 @@ class Gate:
 
         try:
             query = scope["query_string"].decode("latin-1")
-            if method == "POST" and await self._routes.serve(path, query, headers, receive, send):
+            if method == "POST" and await self._routes.serve(path, query, headers, address, receive, send):
                 return None
             self._access.check_site(headers)
             await self.api({**scope, "method": "GET"} if method == "HEAD" else scope, receive, send_marked)
@@ -71,9 +82,23 @@ class Gate:
             await error_response(error)(scope, receive, send_marked)
         except Exception:  # FastAPI has answered through `_unexpected`
             log.exception("A request failed.", extra={"request_id": request_id.decode()})
+        named, who = _MODEL_IN_PATH.match(path), self._access.identify(headers)
         return log_request(
-            method, path, status, request_id, monotonic() - began, method in ("PUT", "PATCH", "DELETE")
+            *(method, path, status, request_id, monotonic() - began),
+            changes=method in ("PUT", "PATCH", "DELETE") or (method == "POST" and path.endswith("load")),
+            code=code,
+            model=named and named["model"],
+            version=named and named["version"] and int(named["version"]),
+            caller=who and who.name,
+            address=address,
         )
+
+
+def _code_in(body: bytes) -> str | None:
+    """From the reply itself, since several handlers and routes write errors."""
+    with contextlib.suppress(ValueError, KeyError):
+        return str(json.loads(body)["code"])
+    return None
 
 
 def create_api(parts: Parts) -> FastAPI:

@@ -10,6 +10,7 @@ from opserve.errors import BadRequest
 from opserve.http.access import Access
 from opserve.http.inference import InferenceRoutes
 from opserve.http.routes.common import Parts
+from opserve.http.tokens import POLL_SECONDS
 from opserve.inference.entry import Inference
 from opserve.models.changes import Changes
 from opserve.models.registry import Registry
@@ -29,11 +30,13 @@ async def assembled(
             raise BadRequest(f"--models {folder} is not a folder; give the folder that holds the models.")
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_THREADS))
     sys.setswitchinterval(_GIL_SECONDS)
-    registry = Registry(settings, supervisor)
+    access, registry = Access(settings, bound_address), Registry(settings, supervisor)
     await supervisor.open()
     await registry.open()
     try:
-        inference, access = Inference(registry), Access(settings, bound_address)
+        if access.token_file:
+            registry.background.repeat(POLL_SECONDS, access.token_file.poll)
+        inference = Inference(registry)
         yield Parts(registry, Changes(registry), inference, access), InferenceRoutes(inference, access)
     finally:
         await registry.close()

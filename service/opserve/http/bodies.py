@@ -20,6 +20,7 @@ from opserve.system.threads import in_thread
 MAX_JSON_BYTES = 16 << 20
 MAX_FILES = 4096
 _MODEL_PART = b"model"
+_CHECKS_PART = b"checks"
 
 
 async def read_object(request: Request, example: str, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
@@ -38,19 +39,25 @@ async def read_object(request: Request, example: str, limit: int = MAX_JSON_BYTE
     return parsed
 
 
-async def save_body(request: Request, path: Path, limit: int, remedy: str) -> None:
+async def _save_body(request: Request, path: Path, limit: int, remedy: str) -> None:
     async with in_thread(lambda: path.open("wb")) as file:
         async for chunk in _chunks(request, limit, remedy):
             await asyncio.to_thread(file.write, chunk)
 
 
-async def save_model(request: Request, folder: Path, limit: int) -> None:
-    """Leaves the model in `folder` under its usual name, and external data where the model expects it."""
+async def save_model(
+    request: Request, folder: Path, checks: Path, limit: int, alone: tuple[int, str] | None = None
+) -> None:
+    """Leaves the model in `folder` under its usual name, and external data where the model expects it.
+
+    The folder `checks` is made only if there are any. `alone` is a lower limit, and its remedy, for a body
+    that has no parts.
+    """
     remedy = "raise --max-upload-mb"
     media_type, options = parse_options_header(request.headers.get("content-type"))
     if media_type != b"multipart/form-data":
-        return await save_body(request, folder / MODEL_FILE, limit, remedy)
-    parts = _Parts(folder)
+        return await _save_body(request, folder / MODEL_FILE, *(alone or (limit, remedy)))
+    parts = _Parts(folder, checks)
     try:
         parser = MultipartParser(options.get(b"boundary", b""), parts.callbacks())
         async for chunk in _chunks(request, limit, remedy):
@@ -95,8 +102,9 @@ async def _expanded(chunks: AsyncIterator[bytes], expander: Expander) -> AsyncIt
 class _Parts:
     """Writes each part to its filename, which is its path from the model."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, checks: Path) -> None:
+        self._folder, self._checks = folder, checks
+        self._count = 0
         self._names: list[str] = []
         self._model: str | None = None
         self._header = bytearray()
@@ -145,15 +153,18 @@ class _Parts:
         field = options.get(b"name", b"")
         name = options.get(b"filename", field).decode(errors="replace").removeprefix("./")
         check_file_name(name)
-        if len(self._names) == MAX_FILES:
+        if (count := self._count + 1) > MAX_FILES:
             raise TooLarge(
-                f"An upload may have {MAX_FILES} files; save the model with all tensors in one file."
+                f"An upload may have {MAX_FILES} files; save the model with all tensors in one file, "
+                "and the checks as JSON Lines."
             )
-        self._names.append(name)
+        self._count, path = count, (self._checks if field == _CHECKS_PART else self._folder) / name
+        if field != _CHECKS_PART:
+            self._names.append(name)
         if field == _MODEL_PART and self._model is None:
             self._model = name
         try:
-            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-            self._file = (self._folder / name).open("xb")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("xb")
         except (FileExistsError, NotADirectoryError):
             raise BadRequest(f"The file {name!r} collides with an earlier part; send each once.") from None

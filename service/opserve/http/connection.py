@@ -108,7 +108,7 @@ class Connection(TimeoutProtocol):
         if is_free and self.is_direct and not self.server_state.lame_duck:
             try:
                 usual = read_usual_head(self.head, self.parser, MAX_HEAD_BYTES)
-                admitted = usual and self.routes.admit(*usual, self._respond)
+                admitted = usual and self.routes.admit(*usual, self._respond, self.client and self.client[0])
             except OpserveError:
                 admitted = None
             if admitted:

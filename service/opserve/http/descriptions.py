@@ -7,6 +7,9 @@ from opserve.models.model import Model
 from opserve.models.states import State
 from opserve.models.version import Version
 from opserve.repository.tensors import ShownTensor
+from opserve.store.events import timestamp
+from opserve.store.records import StoredVersion
+from opserve.supervisor.supervisor import MODEL_FILE
 
 TRITON_STAGES = {
     "queue": "queue",
@@ -66,7 +69,25 @@ def describe_model(model: Model, version: Version | None, *, brief: bool = False
         info = {**info, "problems": [problem.to_json() for problem in version.failure.error.problems]}
     plan = runner.report.plan if runner else None
     worker = plan and {"instances": plan.instances, "threads": plan.threads_each}
-    return {"problems": [], **info, **described, "worker": worker}
+    found = {key: value for key, value in info.items() if key not in ("upload_warnings", "forced")}
+    return {"problems": [], **found, **described, "worker": worker, **_provenance(version)}
+
+
+def _provenance(version: Version | None) -> dict[str, Any]:
+    """Where the version came from. What its upload recorded wins over what its last load found."""
+    info = version.info if version else {}
+    stored = version.source.info if version and isinstance(version.source, StoredVersion) else {}
+    hashes = {file.path: file.sha256 for file in version.files.stored} if version else {}
+    warnings = [*info.get("problems", ()), *stored.get("upload_warnings", ())]
+    return {
+        "created": timestamp(created) if version and (created := version.files.created) else None,
+        "sha256": hashes.pop(MODEL_FILE, None),
+        "data_sha256": hashes,
+        "note": stored.get("note"),
+        "metadata": info.get("metadata", {}),
+        "custom_ops": stored.get("custom_ops", info.get("custom_ops", [])),
+        "warnings": warnings + [change.to_json() for change in (version.op_changes if version else ())],
+    }
 
 
 def oip_metadata(model: Model, version: Version) -> dict[str, Any]:

@@ -57,6 +57,8 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         "admin_token_needed": _at(
             403, means="The server has no admin token, and allows this only to local requests."
         ),
+        "wrong_role": _at(403, means="The token has the role `infer`, and the route needs `admin`."),
+        "other_models": _at(403, means="The change concerns a name that the token's `models` do not cover."),
         "unknown_host": _at(
             403, means="The `Host` header has a name that is not the server's or in `--allowed-hosts`."
         ),
@@ -198,20 +200,50 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         ),
         "shape_inference": _at(
             "warning",
+            "error",
             means="A declared type or shape differs from the inferred one; replies have the real shape.",
         ),
         "unsupported_datatype": _at(
-            "warning", means="An input or output has a type that the protocol cannot carry, such as FLOAT8."
+            "warning",
+            "error",
+            means="An input or output has a type that the protocol cannot carry, such as FLOAT8.",
         ),
         "trial_failed": _at(
             "warning",
+            "error",
             means="Made-up input did not suit the model; the `example` setting supplies real input.",
         ),
         "trial_skipped": _at(
             "warning",
             means="No input could be made up for a trial run; the `example` setting supplies real input.",
         ),
-        "example_failed": _at("warning", means="The `example` setting does not suit this version."),
+    },
+    "Replacing a version": {
+        "cannot_run": _at(
+            "warning", "error", means="Sizes in the graph disagree, so the model fails on every input."
+        ),
+        "attribute_size": _at(
+            "warning",
+            "error",
+            means="An attribute of an `ai.onnx.ml` op does not fit its input, which gives wrong answers.",
+        ),
+        "unused_node": _at("warning", means="A node reaches no output."),
+        "example_failed": _at(
+            "warning", "error", means="The version does not take the `example` setting, or fails on it."
+        ),
+        "checks_failed": _at("warning", "error", means="Too many rows differ from the expected answers."),
+        "invalid_checks": _at(400, means="A file of expected answers is empty or malformed."),
+        "signature_changed": _at(
+            "warning", "error", means="The inputs or outputs differ from the default version's."
+        ),
+        "op_changed": _at(
+            "warning", "error", means="The loaded code of an op is not what the version was uploaded with."
+        ),
+        "ops_not_reloaded": _at(
+            "warning", "error", means="A file of ops has been edited since the server loaded it."
+        ),
+        "reload_refused": _at(422, means="The ops were not reloaded, and the old ones keep serving."),
+        "op_broken": _at("error", means="A version that works would fail with the reloaded ops."),
     },
     "Specs and the builder": {
         "syntax_error": _at("error", means="The spec is not valid JSON."),
@@ -243,6 +275,7 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
             "error",
             means="An inlined model cannot be converted to the spec's opset, or two ops share no opset.",
         ),
+        "not_portable": _at("error", means="A compiled op has no valid form in standard ops."),
         "bad_kernel": _at("error", means="The declaration of an OpenCL kernel is malformed."),
         "wrong_graph": _at(
             "error",
@@ -261,7 +294,7 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
     },
     "The store": {
         "store_read_only": _at(403, means="The server may not write to its store."),
-        "corrupt_file": _at(500, means="A stored file or log entry is missing or damaged."),
+        "corrupt_file": _at(500, "error", means="A stored file or log entry is missing or damaged."),
         "disk_full": _at(503, means="The store's disk is full."),
         "store_unavailable": _at(503, means="The store cannot be reached or used."),
         "store_format": _at(
@@ -280,6 +313,7 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         "client_timeout": _at("client", means="The client's `timeout` passed."),
         "http_error": _at("client", means="The reply is not opserve's, such as a proxy's error page."),
         "invalid_ops": _at("start-up", means="A source given to `--ops` could not be loaded."),
+        "invalid_tokens": _at("start-up", means="The `--tokens` file is missing or malformed."),
     },
 }
 

@@ -12,6 +12,7 @@ from opserve.codecs.compression import MAX_COMPRESSED_REPLY, compress
 from opserve.codecs.interface import Interface
 from opserve.codecs.values import LARGE_BYTES, Allocate, Bytes, Values
 from opserve.errors import OpserveError
+from opserve.http.identity import Identity
 from opserve.http.replies import error_parts, log, log_request
 from opserve.inference.request import Request
 from opserve.inference.timings_report import NOT_PROFILED, describe_run
@@ -28,12 +29,20 @@ class Exchange:
     """A `Caller`. Its owner gathers the `body` before it submits the request."""
 
     __slots__ = (
-        *("path", "codec", "content_length", "respond", "body"),
+        *("path", "codec", "content_length", "respond", "who", "address", "body"),
         *("json_length", "decompress", "reply_encoding", "quick_bytes", "_form"),
     )
 
-    def __init__(self, path: str, codec: Codec, content_length: int, respond: Respond) -> None:
-        self.path, self.codec = path, codec
+    def __init__(
+        self,
+        path: str,
+        codec: Codec,
+        content_length: int,
+        respond: Respond,
+        who: Identity,
+        address: str | None,
+    ) -> None:
+        self.path, self.codec, self.who, self.address = path, codec, who, address
         self.content_length, self.respond = content_length, respond
         self.body: Bytes = b""
         self.json_length: int | None = None
@@ -67,7 +76,7 @@ class Exchange:
         pieces, json_length = self.codec.encode(
             request.interface.compiled, outputs, request.outputs, self._form, request.id, extra
         )
-        lines = _JSON if json_length is None else _BINARY % json_length
+        lines = request.interface.version_header + (_JSON if json_length is None else _BINARY % json_length)
         if (encoding := self.reply_encoding) and sum(map(len, pieces)) <= MAX_COMPRESSED_REPLY:
             return lines + b"content-encoding: %b\r\n" % encoding.encode(), compress(pieces, encoding)
         return lines, pieces
@@ -76,13 +85,25 @@ class Exchange:
         lines, pieces = encoded
         self.respond(200, reply_head(lines, pieces, request.id, request.stages), pieces)
         if log.isEnabledFor(logging.DEBUG):
-            log_request("POST", self.path, 200, request.id, sum(request.stages))
+            self._log(request, 200, None)
 
     def failed(self, request: Request, error: OpserveError) -> None:
         status, headers, body = error_parts(error)
         lines = _JSON + "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
+        if request.version:
+            lines += request.interface.version_header
         self.respond(status, reply_head(lines, [body], request.id, request.stages), [body])
-        log_request("POST", self.path, status, request.id, sum(request.stages))
+        self._log(request, status, error.code)
+
+    def _log(self, request: Request, status: int, code: str | None) -> None:
+        log_request(
+            *("POST", self.path, status, request.id, sum(request.stages)),
+            code=code,
+            model=request.model,
+            version=request.version.number if request.version else request.number,
+            caller=self.who.name,
+            address=self.address,
+        )
 
 
 def _timings(request: Request) -> dict[str, Any]:

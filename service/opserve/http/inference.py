@@ -11,7 +11,7 @@ from starlette.types import Receive, Send
 from opserve.codecs.codec import OIP, PLAIN, PREDICT
 from opserve.codecs.compression import decompress, reply_encoding, request_encoding
 from opserve.codecs.values import Bytes
-from opserve.errors import BadRequest, NotFound
+from opserve.errors import BadRequest, NotFound, unknown_model
 from opserve.http.access import Access
 from opserve.http.exchange import Exchange, Respond
 from opserve.http.large_bodies import IncomingBody, body_too_large
@@ -33,16 +33,20 @@ class InferenceRoutes:
         self.inference = inference
         self._access = access
 
-    def admit(self, path: str, query: str, headers: Headers, respond: Respond) -> Admitted | None:
+    def admit(
+        self, path: str, query: str, headers: Headers, respond: Respond, address: str | None
+    ) -> Admitted | None:
         """Checks the head of a POST. None if the path is not an inference route."""
         if (route := _ROUTE.fullmatch(path)) is None:
             return None
         self._access.check_site(headers)
-        self._access.check_user(headers)
+        who = self._access.check_user(headers)
         if (content_length := int(headers.get(b"content-length", 0))) > self.inference.max_body:
             raise body_too_large(self.inference.max_body)
         prefix, _, name, version = route.groups()
-        exchange = Exchange(path, _CODECS[prefix], content_length, respond)
+        if not who.sees(name):
+            raise unknown_model(name)
+        exchange = Exchange(path, _CODECS[prefix], content_length, respond, who, address)
         number = version_number(name, version) if version else None
         request = Request(name, number, request_id_of(headers), exchange)
         if query:
@@ -59,10 +63,14 @@ class InferenceRoutes:
             exchange.compress_reply(wanted)
         return request, exchange
 
-    async def serve(self, path: str, query: str, headers: Headers, receive: Receive, send: Send) -> bool:
+    async def serve(
+        self, path: str, query: str, headers: Headers, address: str | None, receive: Receive, send: Send
+    ) -> bool:
         """A POST over ASGI. False if the path is not an inference route."""
         reply: asyncio.Future[tuple[int, bytes, list[Bytes]]] = asyncio.get_running_loop().create_future()
-        if not (admitted := self.admit(path, query, headers, lambda *parts: reply.set_result(parts))):
+        if not (
+            admitted := self.admit(path, query, headers, lambda *parts: reply.set_result(parts), address)
+        ):
             return False
         listening = asyncio.create_task(self._listen(IncomingBody(self.inference, *admitted), receive))
         try:

@@ -91,7 +91,7 @@ def complete(document: dict[str, Any]) -> dict[str, Any]:
     bearer = {
         "type": "http",
         "scheme": "bearer",
-        "description": "OPSERVE_API_TOKEN or OPSERVE_ADMIN_TOKEN, if set.",
+        "description": "A token from --tokens, OPSERVE_API_TOKEN or OPSERVE_ADMIN_TOKEN, if any is set.",
     }
     document["components"] = {"schemas": {"Error": _ERROR}, "securitySchemes": {"token": bearer}}
     document["security"] = [{}, {"token": []}]

@@ -15,6 +15,7 @@ from opserve.errors import OpserveError, status_of
 Headers = dict[bytes, bytes]  # by lowercase name
 
 _EXTRA_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}, 504: {"retry-after": "1"}}
+_UNDER_OVERLOAD = ("overloaded", "queue_full")
 _ID_PATTERN = secrets.token_hex(4).encode() + b"-%d"
 _numbers = itertools.count(1)
 
@@ -46,11 +47,23 @@ def request_id_of(headers: Headers) -> bytes:
 
 
 def log_request(
-    method: str, path: str, status: int, request_id: bytes, seconds: float, changes: bool = False
+    method: str,
+    path: str,
+    status: int,
+    request_id: bytes,
+    seconds: float,
+    *,
+    changes: bool = False,
+    **details: object,
 ) -> None:
-    """Never an error's message, which may quote a tensor. Under overload there is no time to log 503s."""
-    notable = changes or (status >= 400 and status != 503)
+    """Never an error's message, which may quote a tensor. Under overload there is no time to log refusals."""
+    notable = changes or (status >= 400 and details.get("code") not in _UNDER_OVERLOAD)
     level = logging.WARNING if status == 500 else logging.INFO if notable else logging.DEBUG
     if log.isEnabledFor(level):
-        fields = {"method": method, "path": path[:300], "status": status, "ms": round(seconds * 1000, 2)}
-        log.log(level, "Request", extra=fields | {"request_id": request_id.decode()})
+        fields = {"method": method, "path": path, "status": status, "ms": round(seconds * 1000, 2), **details}
+        known = {
+            key: value[:300] if isinstance(value, str) else value
+            for key, value in fields.items()
+            if value is not None
+        }
+        log.log(level, "Request", extra=known | {"request_id": request_id.decode()})

@@ -86,7 +86,9 @@ async def _serve(settings: ServerSettings, supervisor: Supervisor) -> None:
         parts.is_stopping = lambda: server.should_exit
         log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
         if not parts.access.can_be_changed:
-            log.warning("Uploads and changes are refused on this address until OPSERVE_ADMIN_TOKEN is set.")
+            log.warning(
+                "Uploads and changes are refused on this address without OPSERVE_ADMIN_TOKEN or --tokens."
+            )
         gc.freeze()  # a full collection would otherwise walk every imported module, in some request's time
         gc.set_threshold(20_000)  # requests in flight would set it off, and they make no cycles
         keep_date()

@@ -14,6 +14,7 @@ from opserve.codecs.signature import Signature
 from opserve.errors import OpserveError, Problem
 from opserve.ipc.merging import Place, Verdict
 from opserve.ipc.run_profile import RunProfile
+from opserve.ipc.user_ops import UserOp
 
 MOST_FIXED_INSTANCES = 8
 _MOST_ELASTIC_INSTANCES = 32
@@ -21,7 +22,7 @@ _MOST_ELASTIC_INSTANCES = 32
 
 @dataclass(frozen=True)
 class Setup:
-    """The fork server answers with an error, or None."""
+    """The fork server answers with an error, or with the user's ops that it has loaded."""
 
     ops: tuple[str, ...]
     log_format: str
@@ -61,6 +62,9 @@ class ValidationReport:
     files: tuple[str, ...]
     plan: Plan
     timings_unavailable: str | None
+    custom_ops: tuple[UserOp, ...]
+    metadata: Mapping[str, str]
+    producer: str
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -71,6 +75,9 @@ class ValidationReport:
             "size_bytes": self.size_bytes,
             "files": list(self.files),
             "batching": self.plan.verdict.to_json(),
+            "custom_ops": [op.to_json() for op in self.custom_ops],
+            "metadata": dict(self.metadata),
+            "producer": self.producer,
         }
 
 
@@ -104,6 +111,24 @@ class LoadModel:
 
 
 @dataclass(frozen=True)
+class Checks:
+    """Files of inputs with their expected outputs, and how closely a model must match them."""
+
+    folder: Path
+    rtol: float
+    atol: float
+    min_agreement: float
+
+
+@dataclass(frozen=True)
+class RunChecks:
+    """Gives a report, in JSON's types."""
+
+    model: LoadModel
+    checks: Checks
+
+
+@dataclass(frozen=True)
 class CopyModel:
     """Copies a model and its external data into a folder."""
 
@@ -117,6 +142,7 @@ class BuildSpec:
     output: Path
     portable: bool
     allow_kernels: bool
+    checks_sizes: bool
 
 
 @dataclass(frozen=True)
@@ -142,7 +168,7 @@ class DescribeSpecs:
     """Gives the JSON Schema of a spec."""
 
 
-Job = LoadModel | CopyModel | BuildSpec | ExportSpec | DrawModel | ListOps | DescribeSpecs
+Job = LoadModel | RunChecks | CopyModel | BuildSpec | ExportSpec | DrawModel | ListOps | DescribeSpecs
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,27 @@ A change is tried in a worker, and only then written to the store. The reconcile
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from opserve.codecs.signature import Signature
-from opserve.errors import BadRequest, Conflict, InvalidModel, NotFound, Problem
-from opserve.ipc.messages import ValidationReport
+from opserve.errors import BadRequest, Conflict, InvalidModel, NotFound, Problem, unknown_model
+from opserve.models.admission import Refused, Terms, is_refused
 from opserve.models.model import Model
+from opserve.models.op_reload import OpReloader
 from opserve.models.registry import Registry
 from opserve.models.states import Mode
 from opserve.models.version import Version
+from opserve.models.vetting import (
+    compare_with,
+    discarded_on_error,
+    naming_edited_ops,
+    refusal_report,
+    try_model,
+)
 from opserve.models.wanted import stored_settings
 from opserve.settings import ModelSettings
 from opserve.store.names import check_model_name
@@ -27,11 +37,12 @@ class Published(NamedTuple):
     model: Model
     number: int
     created: bool
-    report: ValidationReport
+    report: dict[str, Any]
 
 
 class Changes:
     def __init__(self, registry: Registry) -> None:
+        self.reload_ops = OpReloader(registry).reload
         self._registry = registry
         self._supervisor = registry.supervisor
         self._watcher, self._reconciler = registry.watcher, registry.reconciler
@@ -47,18 +58,22 @@ class Changes:
                     f"The name {taken!r} belongs to a model folder; change its files, or use another name."
                 )
 
-    async def validate(self, path: Path, settings: ModelSettings) -> dict[str, Any]:
+    async def validate(self, path: Path, terms: Terms) -> dict[str, Any]:
         try:
             async with self._slots:
-                loaded = await self._supervisor.load(path, settings)
+                loaded, findings = await try_model(self._supervisor, path, ModelSettings(), terms)
         except InvalidModel as error:
             return refusal_report(error)
         loaded.worker.discard()
-        return {"valid": True, **loaded.report.to_json()}
+        return {"valid": not is_refused(findings.judged(terms)), **findings.to_json(terms)}
 
-    async def build(self, spec: Path, folder: Path, *, portable: bool = False) -> Path:
-        async with self._slots:
-            return await self._supervisor.build(spec, folder, self._registry.path_of, portable=portable)
+    async def build(
+        self, spec: Path, folder: Path, sees: Callable[[str], bool], *, portable: bool = False
+    ) -> Path:
+        """`sees` says which models the spec may inline."""
+        async with self._slots, naming_edited_ops(self._supervisor):
+            resolver = partial(self._registry.path_of, sees)
+            return await self._supervisor.build(spec, folder, resolver, portable=portable)
 
     async def export(self, version: Version, output: Path) -> None:
         async with self._slots:
@@ -69,27 +84,37 @@ class Changes:
         await self._watcher.refresh(name)
         return ModelSettings.parse(stored_settings(self._watcher.records.get(name)))
 
-    async def publish(self, name: str, folder: Path, *, activate: bool) -> Published:
+    async def publish(
+        self, name: str, folder: Path, terms: Terms, caller: str, *, activate: bool, note: str | None = None
+    ) -> Published:
         """Stores and serves the model in `folder`. The worker that validates it goes on to serve it."""
-        store, settings = self._registry.store, await self.settings_for(name)
+        settings = await self.settings_for(name)
         async with self._slots:
-            loaded = await self._supervisor.load(folder / MODEL_FILE, settings)
-        report = loaded.report
+            loaded, findings = await try_model(self._supervisor, folder / MODEL_FILE, settings, terms)
         async with contextlib.AsyncExitStack() as turn:
-            with _discarded_on_error(loaded):
-                await turn.enter_async_context(self._lock(name))
+            with discarded_on_error(loaded):
+                model = await turn.enter_async_context(self._current(name))
                 self.check_name(name)
+                await self._reconciler.loaded(name)
+                if model and model.default:
+                    await compare_with(model.default, findings, settings)
+                terms = replace(terms, strict=terms.strict or (await self.settings_for(name)).strict)
+                if is_refused(problems := findings.judged(terms)):
+                    raise Refused(problems, findings.checked)
+                given = {"note": note, "forced": is_refused(findings.judged(replace(terms, force=False)))}
+                info = findings.to_store() | {key: value for key, value in given.items() if value}
+                add = partial(self._registry.store.add_version, activate=activate, caller=caller)
                 record, number, created = await asyncio.to_thread(
-                    store.add_version, name, folder, report.files, report.to_json(), activate=activate
+                    add, name, folder, loaded.report.files, info
                 )
             self._watcher.note(record)
             self._reconciler.offer(name, record.versions[number], loaded)
             self._reconciler.set_mode(name, Mode.RESIDENT)
             await self._reconciler.loaded(name)
-        return Published(await self._registry.model(name), number, created, report)
+        return Published(await self._registry.model(name), number, created, findings.to_json(terms))
 
     async def change_settings(
-        self, name: str, changes: Mapping[str, Any], *, before_upload: bool = False
+        self, name: str, changes: Mapping[str, Any], caller: str, *, before_upload: bool = False
     ) -> Model | None:
         """`before_upload` admits a name that has no model yet, whose first upload may need the settings."""
         ModelSettings.parse(
@@ -97,14 +122,14 @@ class Changes:
         )
         async with self._current(name) as model:
             if model is None and not before_upload:
-                raise _unknown(name, "GET /models lists them, and ?before_upload=true takes a new name")
+                raise unknown_model(name, "GET /models lists them, and ?before_upload=true takes a new name")
             if model is None:
                 self.check_name(name)
             await self._reconciler.loaded(name)
             version, settings = self._preview(name, model, changes)
             loaded = await self._try_settings(version, settings, changes) if version else None
-            with _discarded_on_error(loaded):
-                record = await asyncio.to_thread(self._registry.store.change_settings, name, changes)
+            with discarded_on_error(loaded):
+                record = await asyncio.to_thread(self._registry.store.change_settings, name, changes, caller)
             self._watcher.note(record)
             if version and loaded:
                 self._reconciler.offer(name, version, loaded)
@@ -113,17 +138,17 @@ class Changes:
             await self._reconciler.loaded(name)
         return model
 
-    async def delete(self, name: str, number: int | None) -> Model | None:
+    async def delete(self, name: str, number: int | None, caller: str) -> Model | None:
         """A name may have settings and no model: from before an upload, or after its folder has gone."""
         async with self._current(name) as model:
             record = self._watcher.records.get(name)
             if model is None and not (record and record.settings):
-                raise _unknown(name, "GET /models lists them")
+                raise unknown_model(name)
             if model and model.in_folder:
                 raise Conflict(f"Model {name!r} belongs to a model folder; remove its files there.")
             if model and number is not None:
                 model.find(number)
-            self._watcher.note(await asyncio.to_thread(self._registry.store.delete, name, number))
+            self._watcher.note(await asyncio.to_thread(self._registry.store.delete, name, number, caller))
             await self._reconciler.routed(name)
         return self._registry.models.get(name)
 
@@ -173,6 +198,10 @@ class Changes:
     ) -> Loaded | None:
         """A new worker, if the settings need one. Raises if they do not suit the model."""
         runner = version.runner
+        is_chosen = changes.get("strict") or changes.get("default_version") is not None
+        if settings.strict and is_chosen and (op_changes := version.op_changes):
+            message = f"A strict model would not load version {version.number}. {op_changes[0].message}"
+            raise BadRequest(message, code="invalid_settings", problems=op_changes)
         needs_worker = not settings.same_worker(runner.worker_settings if runner else version.settings)
         if not needs_worker and (runner or changes.get("default_version") is None):
             if version.info:
@@ -180,34 +209,9 @@ class Changes:
             return None
         async with self._slots:
             loaded = await version.launch(settings)
-        with _discarded_on_error(loaded):
+        with discarded_on_error(loaded):
             _check_against(loaded.report.signature, loaded.report.problems, changes)
         return loaded
-
-
-@contextlib.contextmanager
-def _discarded_on_error(loaded: Loaded | None) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        if loaded:
-            loaded.worker.discard()
-        raise
-
-
-def _unknown(name: str, remedy: str) -> NotFound:
-    return NotFound(f"There is no model {name[:200]!r}; {remedy}.", code="unknown_model")
-
-
-def refusal_report(error: InvalidModel) -> dict[str, Any]:
-    problems = error.problems or [Problem("error", error.code, error.message)]
-    batching = {"enabled": False, "reason": "The model is not valid."}
-    return {
-        "valid": False,
-        "problems": [p.to_json() for p in problems],
-        **Signature().to_json(),
-        "batching": batching,
-    }
 
 
 def _check_against(signature: Signature, problems: tuple[Problem, ...], changes: Mapping[str, Any]) -> None:

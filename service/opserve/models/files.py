@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from opserve.errors import InvalidModel, NotFound, OpserveError, Unavailable
 from opserve.models.wanted import FolderSource, Source
+from opserve.store.disk import describe
 from opserve.store.file_watch import FileWatch
+from opserve.store.records import StoredFile
 from opserve.store.store import Store
 from opserve.supervisor.supervisor import MODEL_FILE, Loaded, Supervisor
 
@@ -26,6 +28,8 @@ class VersionFiles:
         self.name, self.number = name, number
         # What each name and number in its spec meant at the last build; None for one that was missing.
         self.inlined: dict[tuple[str, int | None], VersionFiles | None] = {}
+        self.stored: tuple[StoredFile, ...] = () if isinstance(source, FolderSource) else source.files
+        self.created = None if isinstance(source, FolderSource) else source.created
         self._context = context
         self._source: Source | None = source  # None once it is removed
         self._copy: TemporaryDirectory[str] | None = None
@@ -48,6 +52,13 @@ class VersionFiles:
                     return loaded
         raise Unavailable("The model's files keep changing while it loads; stop whatever writes to them.")
 
+    async def find_hashes(self, paths: Sequence[str]) -> None:
+        """For a folder's version, whose load should not wait for them. Nothing, unless it has been copied."""
+        if self._copy and not self.stored:
+            folder = Path(self._copy.name)
+            with contextlib.suppress(OSError):  # it was removed meanwhile
+                self.stored = await asyncio.to_thread(lambda: tuple(describe(folder, path) for path in paths))
+
     def remove(self) -> None:
         self._source = None
         self._drop_copy()
@@ -67,6 +78,7 @@ class VersionFiles:
     def _drop_copy(self) -> None:
         if self._copy:
             asyncio.get_running_loop().run_in_executor(None, self._copy.cleanup)
+            self.stored = ()
         self._copy = None
 
     async def _make_copy(self, source: FolderSource) -> None:
@@ -75,10 +87,15 @@ class VersionFiles:
         folder = await asyncio.to_thread(supervisor.temporary_folder)
         try:
             if source.version.is_spec:
-                await supervisor.build(source.version.path, Path(folder.name), self._inline)
+                # It may have served since before sizes were checked, so loading it only warns of them.
+                await supervisor.build(
+                    source.version.path, Path(folder.name), self._inline, checks_sizes=False
+                )
             else:
                 await supervisor.copy(source.version.path, Path(folder.name))
             self._watch = await asyncio.to_thread(FileWatch, Path(folder.name))
+            with contextlib.suppress(OSError):
+                self.created = (await asyncio.to_thread(source.version.path.stat)).st_mtime
             self._copy = folder if self._source else None
         finally:
             if self._copy is None:

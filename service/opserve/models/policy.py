@@ -104,7 +104,7 @@ def _should_load(version: VersionStatus, is_needed: bool, now: float) -> bool:
     settings, failure = version.settings, version.failure
     if version.state is State.SERVING:  # settings that have failed once are not tried again
         known = (version.worker_settings, version.tried_settings)
-        return not any(other and settings.same_worker(other) for other in known)
+        return version.has_old_ops or not any(other and settings.same_worker(other) for other in known)
     if version.state in _STOPPABLE or not (is_needed or version.is_requested):
         return False
     if failure is None or version.tried_settings != settings:

@@ -77,6 +77,17 @@ class Reconciler:
                     version.tried_settings = None
             self._schedule(model)
 
+    def retry_all(self) -> list[str]:
+        """For new ops, which some versions use and others may have lacked. Gives the models concerned."""
+        concerned = [
+            name
+            for name, model in self._all.items()
+            if any(version.has_old_ops or version.failure for version in model.by_id.values())
+        ]
+        for name in concerned:
+            self.set_mode(name, self._all[name].mode, retry=True)
+        return concerned
+
     def offer(self, name: str, version: Version | StoredVersion, loaded: Loaded) -> None:
         """Hands over a worker that already holds a version, which saves loading it again."""
         if model := self._all.get(name):

@@ -1,11 +1,11 @@
 """Finds models and versions for the server's requests, and waits for one to load where that is needed."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import monotonic
 
-from opserve.errors import NotFound, Unavailable
+from opserve.errors import NotFound, Unavailable, unknown_model
 from opserve.inference.cores import Cores
 from opserve.inference.statistics import IdleWindows
 from opserve.models.background import Background
@@ -28,10 +28,10 @@ class Registry:
         self.supervisor = supervisor
         self.cores = Cores(settings.threads)
         self.store = Store(settings.store, supervisor.scratch / "store")
-        self._background = Background()
+        self.background = Background()
         files = FileContext(self.store, supervisor, self._files_of)
         context = Context(files, self.cores, asyncio.Semaphore(max(4, settings.threads)), IdleWindows())
-        self.reconciler = Reconciler(settings, context, self._background)
+        self.reconciler = Reconciler(settings, context, self.background)
         self.watcher = Watcher(settings, self.store, self.reconciler, supervisor)
         self.models = self.reconciler.models
 
@@ -47,12 +47,12 @@ class Registry:
     async def open(self) -> None:
         """Starts to follow the store and the model folders."""
         await self.supervisor.check_workers()
-        await self.watcher.start(self._background)
-        self._background.repeat(_UPKEEP_SECONDS, self.supervisor.check_workers)
-        self._background.repeat(_UPKEEP_SECONDS, self._keep_up_runners)
+        await self.watcher.start(self.background)
+        self.background.repeat(_UPKEEP_SECONDS, self.supervisor.check_workers)
+        self.background.repeat(_UPKEEP_SECONDS, self._keep_up_runners)
 
     async def close(self) -> None:
-        self._background.close()
+        self.background.close()
         self.reconciler.close()
 
     def running(self, name: str, number: int | None) -> Version | None:
@@ -68,7 +68,7 @@ class Registry:
         if not self._knows(name, number):
             await self.watcher.refresh(name)
         if name not in self.models:
-            raise NotFound(f"There is no model {name[:200]!r}; GET /models lists them.", code="unknown_model")
+            raise unknown_model(name)
         return self.models[name]
 
     async def version(self, name: str, number: int | None) -> Version:
@@ -96,8 +96,10 @@ class Registry:
                 raise Unavailable(message, code="not_ready", problems=error.problems)
         return version
 
-    async def path_of(self, name: str, number: int | None) -> Path:
-        """The file of a model that a spec inlines."""
+    async def path_of(self, sees: Callable[[str], bool], name: str, number: int | None) -> Path:
+        """The file of a model that a spec inlines. One that its sender may not see does not exist."""
+        if not sees(name):
+            raise unknown_model(name, "upload it first")
         return await (await self._files_of(name, number)).path()
 
     def all_versions(self) -> Iterator[Version]:
@@ -111,9 +113,7 @@ class Registry:
         try:
             model = await self.model(name, number)
         except NotFound:
-            raise NotFound(
-                f"There is no model {name[:200]!r}; upload it first.", code="unknown_model"
-            ) from None
+            raise unknown_model(name, "upload it first") from None
         return model.find(number).files
 
     async def _keep_up_runners(self) -> None:

@@ -15,7 +15,7 @@ class State(Enum):
     IDLE = auto()  # it has no worker, and gets one when it is asked for
     LOADING = auto()
     SERVING = auto()
-    RELOADING = auto()  # it serves, while a worker with new settings loads
+    RELOADING = auto()  # it serves, while a worker with new settings or ops loads
     DRAINING = auto()  # its worker answers the requests that it has, and takes no more
     FAILED = auto()  # its last load failed, or its worker could not be restarted
     REMOVED = auto()
@@ -63,6 +63,7 @@ class VersionStatus:
     worker_settings: ModelSettings | None = None
     has_loaded: bool = False
     is_stale: bool = False  # it was built from a spec, and a model that it inlines has changed
+    has_old_ops: bool = False  # its worker started before the ops were reloaded
     is_requested: bool = False  # a request is waiting for it to load
     has_callers: bool = False
     last_used: float = -math.inf

@@ -8,25 +8,26 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
 from opserve.codecs.interface import Interface
 from opserve.codecs.signature import Signature
 from opserve.codecs.values import Array, private_bytes
-from opserve.errors import InvalidModel, OpserveError, file_fault, invalid_model
+from opserve.errors import InvalidModel, OpserveError, Problem, file_fault, invalid_model
 from opserve.inference.cores import Cores
 from opserve.inference.runner import Runner
 from opserve.inference.statistics import IdleWindows, Statistics
 from opserve.ipc.messages import Plan
 from opserve.models.files import FileContext, VersionFiles
+from opserve.models.op_code import changed_ops, recorded_ops
 from opserve.models.states import NEXT_STATES, Failure, State, VersionStatus
 from opserve.models.wanted import FolderSource, Source
 from opserve.repository.tensors import ShownTensors, complete_tensors
 from opserve.settings import ModelSettings
 from opserve.supervisor.ledger import loading_version
-from opserve.supervisor.supervisor import Loaded
+from opserve.supervisor.supervisor import Loaded, Supervisor
 
 _LONGEST_PAUSE_SECONDS = 60  # before a failed load is tried again; it starts at 1 and doubles
 _ids = itertools.count(1)
@@ -66,6 +67,8 @@ class Version:
         # The validation report of its last load, as JSON; for a stored version, at first that of its upload.
         self.info: dict[str, Any] = {} if isinstance(source, FolderSource) else source.info
         self._context = context
+        self._supervisor = context.files.supervisor
+        self._tried_generation = self._supervisor.generation  # of the ops, at its last load
         self._notify = notify
         self._labels = {"model": name, "version": number}
         self._load: asyncio.Task[Loaded | OpserveError] | None = None
@@ -87,6 +90,15 @@ class Version:
         was_idle = self.waiting_requests > 0 or self.stopped_at > -math.inf
         return self.state is State.LOADING and was_idle and bool(self.info) and self.failure is None
 
+    @property
+    def has_old_ops(self) -> bool:
+        is_behind = self._tried_generation != self._supervisor.generation
+        return is_behind and self.runner is not None and bool(self.runner.report.custom_ops)
+
+    @property
+    def op_changes(self) -> list[Problem]:
+        return changed_ops(recorded_ops(self.source), self._supervisor.ops)
+
     def allocate(self, size: int) -> Array:
         """Memory that its worker can read, if it has one. Any thread may ask."""
         runner = self.runner
@@ -106,16 +118,19 @@ class Version:
             worker_settings=runner.worker_settings if runner else None,
             has_loaded=bool(self.info),
             is_stale=is_stale,
+            has_old_ops=self.has_old_ops,
             is_requested=self.waiting_requests > 0,
             has_callers=runner is not None and runner.scheduler.has_callers,
             last_used=runner.dispatcher.last_used if runner else -math.inf,
         )
 
-    async def launch(self, settings: ModelSettings, plan: Plan | None = None) -> Loaded:
+    async def launch(
+        self, settings: ModelSettings, plan: Plan | None = None, *, supervisor: Supervisor | None = None
+    ) -> Loaded:
         """A new worker for it, which is not yet serving. Whoever waits for it hears of any failure."""
-        supervisor, options = self._context.files.supervisor, self.triton.session if self.triton else {}
+        starter, options = supervisor or self._supervisor, self.triton.session if self.triton else {}
         try:
-            loaded = await self.files.load(lambda path: supervisor.load(path, settings, options, plan))
+            loaded = await self.files.load(lambda path: starter.load(path, settings, options, plan))
         except OpserveError:
             raise
         except OSError as error:
@@ -123,7 +138,11 @@ class Version:
         except Exception:
             log.exception("Loading failed unexpectedly.", extra=self._labels)
             raise OpserveError("The server failed while loading the model; its log has the cause.") from None
-        if self.triton and (problems := self.triton.check(loaded.report.signature)):
+        problems = list(self.triton.check(loaded.report.signature)) if self.triton else []
+        if (self.settings if plan else settings).strict:  # a restart brings its first worker's settings
+            changes = changed_ops(recorded_ops(self.source), loaded.report.custom_ops)
+            problems += [replace(change, severity="error") for change in changes]
+        if problems:
             loaded.worker.discard()
             raise invalid_model(problems)
         return loaded
@@ -136,7 +155,7 @@ class Version:
 
     def start_loading(self) -> None:
         self._become(State.RELOADING if self.runner else State.LOADING)
-        self.tried_settings = self.settings
+        self.tried_settings, self._tried_generation = self.settings, self._supervisor.generation
         self._load = asyncio.create_task(self._try_launch(self.settings))
         self._load.add_done_callback(lambda _: self._notify())
 
@@ -144,7 +163,7 @@ class Version:
         """Serves from this worker from now on. The one before finishes what it has."""
         self._let_go()
         self._become(State.SERVING)
-        self.failure, self.tried_settings = None, loaded.settings
+        self.failure, self.tried_settings, self._tried_generation = None, loaded.settings, loaded.generation
         self.info, self.timings_unavailable = loaded.report.to_json(), loaded.report.timings_unavailable
         self.runner = Runner(loaded, self.launch, self._context.cores, self.statistics, self._labels)
         self.runner.life.add_done_callback(lambda _: self._notify())
@@ -152,6 +171,8 @@ class Version:
         self._context.idle_windows.started(self.statistics)
         batching = "on" if loaded.report.plan.verdict.enabled else "off"
         log.info("Loaded, with batching %s.", batching, extra=self._labels)
+        for change in self.op_changes:
+            log.warning("%s", change.message, extra=self._labels)
 
     def stop(self) -> None:
         if self._load:  # it was cut short, which says nothing of these settings
@@ -170,7 +191,7 @@ class Version:
             if isinstance(outcome, Loaded):
                 self.serve(outcome)
             elif self.runner:
-                log.error("The new settings failed, so the old worker stays: %s", outcome, extra=self._labels)
+                log.error("The new worker failed, so the old one stays: %s", outcome, extra=self._labels)
                 self._become(State.SERVING)
             else:
                 self._fail(outcome)

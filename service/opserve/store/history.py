@@ -38,10 +38,10 @@ class History:
             (number for number in wishes if number in self.versions), max(self.versions, default=None)
         )
 
-    def twin(self, files: tuple[StoredFile, ...]) -> StoredVersion | None:
-        """The newest version, if it has exactly these files."""
+    def twin(self, files: tuple[StoredFile, ...], info: dict[str, Any]) -> StoredVersion | None:
+        """The newest version, if it has exactly these files, and was uploaded with the same code of ops."""
         newest = self.versions.get(max(self.versions, default=0))
-        return newest if newest and newest.files == files else None
+        return newest if newest and newest.files == files and _code(newest.info) == _code(info) else None
 
     def record(self, name: str) -> ModelRecord:
         if name != self.name:
@@ -81,3 +81,7 @@ class History:
         }
         activated = tuple(number for number in self.activated if number in kept)  # or checkpoints would grow
         return replace(self, versions=kept, settings=settings, activated=activated)
+
+
+def _code(info: dict[str, Any]) -> list[str]:
+    return [op["sha256"] for op in info.get("custom_ops", ())]

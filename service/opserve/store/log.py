@@ -52,6 +52,22 @@ class ModelLog:
         with self._lock:
             return self._read(to_end=True)
 
+    def replay(self, length: int) -> History:
+        """Applies the first `length` entries, and neither reads nor saves a checkpoint."""
+        with self._lock:
+            while self.history.sequence < length:
+                if (content := self._objects.read(self._next_key())) is None:
+                    raise self._damaged("is missing")
+                self._apply(content)
+            return self.history
+
+    def entry(self, sequence: int) -> Entry:
+        """One that is known to exist. Any number of threads may ask at once."""
+        content = self._objects.read(entries.entry_key(self._key, sequence))
+        if (line := entries.checked_json(content or b"")) is None:
+            raise self._damaged("does not match its hash" if content else "is missing", sequence)
+        return dict(json.loads(line))
+
     def append(self, decide: Callable[[History], Entry | None]) -> History:
         """Appends what `decide` makes of the latest state, if anything. A lost race asks it again."""
         with self._lock:
@@ -134,9 +150,10 @@ class ModelLog:
                 code="store_replaced",
             )
 
-    def _damaged(self, fault: str) -> OpserveError:
+    def _damaged(self, fault: str, sequence: int | None = None) -> OpserveError:
+        number = sequence or self.history.sequence + 1
         return OpserveError(
-            f"Entry {self.history.sequence + 1} in the stored log of model '{self._key}' {fault}: "
+            f"Entry {number} in the stored log of model '{self._key}' {fault}: "
             "restore it from a backup, or upload the model under another name.",
             code="corrupt_file",
         )

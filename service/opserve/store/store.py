@@ -17,6 +17,7 @@ from opserve.errors import BadRequest, Conflict, NotFound, OpserveError, Unavail
 from opserve.store import disk
 from opserve.store.change_feed import ChangeFeed
 from opserve.store.entries import highest_numbers
+from opserve.store.events import events_of
 from opserve.store.file_watch import FileWatch
 from opserve.store.history import Entry, History
 from opserve.store.local import LocalObjects
@@ -30,13 +31,14 @@ log = logging.getLogger(__name__)
 FORMAT = b"opserve store, format 1\n"
 LITTER_SECONDS = 6 * 3600.0
 _NOTHING = History()
+_EVENTS_AT_ONCE = 64
 
 
 class Store:
     """Every method blocks, and may be called from any thread."""
 
     def __init__(self, location: str, cache: Path) -> None:
-        self._objects = _open(location, cache)
+        self._objects = open_objects(location, cache)
         self._feed = ChangeFeed(self._objects, self._entries_covered)
         self._format_checked = False
         self._logs: dict[str, ModelLog] = {}  # by name in lower case, so that such names collide
@@ -59,7 +61,14 @@ class Store:
             disk.remove(folder)
 
     def add_version(
-        self, name: str, folder: Path, files: Sequence[str], info: dict[str, Any], *, activate: bool
+        self,
+        name: str,
+        folder: Path,
+        files: Sequence[str],
+        info: dict[str, Any],
+        *,
+        activate: bool,
+        caller: str | None = None,
     ) -> tuple[ModelRecord, int, bool]:
         """Returns the record, the version's number, and False if the files equal the newest version's."""
         check_model_name(name)
@@ -70,32 +79,40 @@ class Store:
         self._check_format(create=True)
         history = self._model_log(name).catch_up()
         _check_spelling(history, name)
-        twin = history.twin(stored)
+        twin = history.twin(stored, info)
         if twin and self._is_intact(name, twin):
-            history = self._append(name, lambda now: _activation(now, activate) if now.twin(stored) else None)
-            if history.twin(stored):
+            history = self._append(
+                name, lambda now: _activation(now, activate) if now.twin(stored, info) else None, caller
+            )
+            if history.twin(stored, info):
                 return history.record(name), max(history.versions), False
 
         with self._upload(name, folder, stored) as (upload, deadline):
 
             def decide(now: History) -> Entry | None:
-                if now.twin(stored) not in (None, twin):  # another writer has just stored the same files
+                if now.twin(stored, info) not in (
+                    None,
+                    twin,
+                ):  # another writer has just stored the same files
                     return _activation(now, activate)
                 if time.time() > deadline:
                     raise Unavailable("Storing the model took hours: upload it again.", code="store_too_slow")
                 return {
                     "action": "add",
                     "version": now.last_number + 1,
-                    "activate": activate or not now.versions,
+                    "activate": _may_activate(now, activate) or not now.versions,
                     "upload": upload,
                     "files": [asdict(file) for file in stored],
                     "info": info,
                 }
 
-            history = self._append(name, decide)
+            self._append(name, lambda now: _holding_default(now, activate), caller)
+            history = self._append(name, decide, caller)
         return history.record(name), max(history.versions), upload in history.uploads
 
-    def change_settings(self, name: str, changes: Mapping[str, Any]) -> ModelRecord:
+    def change_settings(
+        self, name: str, changes: Mapping[str, Any], caller: str | None = None
+    ) -> ModelRecord:
         """None restores a default. The model need not be stored: a folder's models have settings too."""
 
         def decide(now: History) -> Entry | None:
@@ -110,9 +127,9 @@ class Store:
 
         check_model_name(name)
         self._check_format(create=True)
-        return self._append(name, decide).record(name)
+        return self._append(name, decide, caller).record(name)
 
-    def delete(self, name: str, version: int | None) -> ModelRecord:
+    def delete(self, name: str, version: int | None, caller: str | None = None) -> ModelRecord:
         """Deletes one version, or all. The settings go with the last one."""
         doomed: set[str] = set()
 
@@ -127,9 +144,9 @@ class Store:
         if self.read(name) is None:
             raise _no_such_model(name)
         self._check_format(create=True)
-        history = self._append(name, decide)
+        history = self._append(name, decide, caller)
         for upload in doomed - history.uploads:
-            self._objects.remove_upload(_upload_key(name, upload))
+            self._objects.remove_upload(upload_key(name, upload))
         return history.record(name)
 
     def read(self, name: str) -> ModelRecord | None:
@@ -143,6 +160,20 @@ class Store:
             return None
         history = self._model_log(name).catch_up()
         return history.record(name) if name in history.spellings else None
+
+    def events(self, name: str, limit: int | None = None) -> list[dict[str, Any]]:
+        """Newest first, also for a model that has been deleted."""
+        if (record := self.read(name)) is None:
+            return []
+        events: list[dict[str, Any]] = []
+        model_log, newest_first = self._model_log(name), range(record.sequence, 0, -1)
+        with ThreadPoolExecutor(self._objects.readers) as pool:
+            for start in range(0, len(newest_first), _EVENTS_AT_ONCE):
+                for entry in pool.map(model_log.entry, newest_first[start : start + _EVENTS_AT_ONCE]):
+                    events += events_of(entry) if entry["name"] == name else ()
+                if limit is not None and len(events) >= limit:
+                    break
+        return events[:limit]
 
     def changes(self) -> list[ModelRecord]:
         """At first every model, then those that have changed since. A damaged log is logged and left out."""
@@ -160,7 +191,7 @@ class Store:
     def fetch(self, name: str, version: StoredVersion) -> Path:
         """A local folder with model.onnx and its data, checked against their hashes. Do not write to it."""
         try:
-            return self._objects.fetch_upload(_upload_key(name, version.upload), version.files)
+            return self._objects.fetch_upload(upload_key(name, version.upload), version.files)
         except DamagedFile as damaged:
             if version.upload not in self._model_log(name).catch_up().uploads:
                 raise NotFound(f"Version {version.number} of model '{name}' has been deleted.") from None
@@ -172,7 +203,7 @@ class Store:
 
     def fetch_and_watch(self, name: str, version: StoredVersion) -> FileWatch:
         """As `fetch`, for a caller that must know if the files change between their check and its use."""
-        watch = FileWatch(self._objects.local_folder(_upload_key(name, version.upload)))
+        watch = FileWatch(self._objects.local_folder(upload_key(name, version.upload)))
         self.fetch(name, version)
         watch.add_new_files()
         return watch
@@ -207,14 +238,11 @@ class Store:
         found = self._objects.read("format")
         if found is None and create:
             found = FORMAT if self._objects.create("format", FORMAT) else self._objects.read("format")
-        if found not in (None, FORMAT):
-            error = Unavailable(
-                "The store's file 'format' names a format that this release does not know: upgrade opserve, "
-                "or give --store another place.",
-                code="store_format",
-            )
+        try:
+            check_format(found)
+        except Unavailable as error:
             self._log_once(error)
-            raise error
+            raise
         self._format_checked = True
 
     def _log_once(self, error: OpserveError) -> None:
@@ -230,11 +258,11 @@ class Store:
     def _entries_covered(self, key: str) -> int:
         return self._model_log(key).entries_covered()
 
-    def _append(self, name: str, decide: Callable[[History], Entry | None]) -> History:
+    def _append(self, name: str, decide: Callable[[History], Entry | None], caller: str | None) -> History:
         def decide_for_name(now: History) -> Entry | None:
             _check_spelling(now, name)
             entry = decide(now)
-            return entry and {**entry, "name": name}
+            return entry and {**entry, "name": name, **({"caller": caller} if caller else {})}
 
         history = self._model_log(name).append(decide_for_name)
         if history.sequence:  # even if nothing was appended: this may repeat a request whose server died
@@ -250,7 +278,7 @@ class Store:
         upload, deadline = disk.random_name(), time.time() + LITTER_SECONDS / 2
         in_doubt = False
         try:
-            self._objects.put_upload(_upload_key(name, upload), folder, files)
+            self._objects.put_upload(upload_key(name, upload), folder, files)
             yield upload, deadline
         except Unavailable as error:
             in_doubt = error.code == "store_unavailable"  # the commit may still arrive
@@ -258,12 +286,12 @@ class Store:
         finally:
             with suppress(OpserveError):
                 if not in_doubt and upload not in self._model_log(name).catch_up().uploads:
-                    self._objects.remove_upload(_upload_key(name, upload))
+                    self._objects.remove_upload(upload_key(name, upload))
 
     def _is_intact(self, name: str, version: StoredVersion) -> bool:
         """Uploading a damaged version again makes a new one, which is how a user repairs it."""
         try:
-            self._objects.fetch_upload(_upload_key(name, version.upload), version.files, cached=False)
+            self._objects.fetch_upload(upload_key(name, version.upload), version.files, cached=False)
         except DamagedFile:
             return False
         return True
@@ -287,12 +315,21 @@ class Store:
     def _report(self, key: str, history: History) -> list[ModelRecord]:
         before, self._reported[key] = self._reported.get(key, _NOTHING), history
         for upload in before.uploads - history.uploads:
-            self._objects.forget_upload(_upload_key(key, upload))
+            self._objects.forget_upload(upload_key(key, upload))
         former_names = sorted(history.spellings - {history.name})
         return [history.record(name) for name in (*former_names, history.name)]
 
 
-def _open(location: str, cache: Path) -> Objects:
+def check_format(found: bytes | None) -> None:
+    if found not in (None, FORMAT):
+        raise Unavailable(
+            "The store's file 'format' names a format that this release does not know: upgrade opserve, "
+            "or give --store another place.",
+            code="store_format",
+        )
+
+
+def open_objects(location: str, cache: Path) -> Objects:
     scheme, separator, _ = location.partition("://")
     if not separator:
         return LocalObjects(Path(location).expanduser(), cache)
@@ -303,7 +340,7 @@ def _open(location: str, cache: Path) -> Objects:
     return BucketObjects(location, cache)
 
 
-def _upload_key(name: str, upload: str) -> str:
+def upload_key(name: str, upload: str) -> str:
     return f"files/{name.lower()}/{upload}"
 
 
@@ -319,10 +356,25 @@ def _check_spelling(history: History, name: str) -> None:
         )
 
 
+def _may_activate(history: History, asked: bool) -> bool:
+    """Decided with the entry, so that a model which another server has just pinned stays as it is."""
+    return asked and history.settings.get("pinned") is not True
+
+
+def _holding_default(history: History, activate: bool) -> Entry | None:
+    """A default that is only the highest version would pass to the next upload, unless it is activated."""
+    default = history.default_version
+    is_chosen = default in (history.settings.get("default_version"), *history.activated)
+    return (
+        None if is_chosen or _may_activate(history, activate) else {"action": "activate", "version": default}
+    )
+
+
 def _activation(history: History, activate: bool) -> Entry | None:
     """The entry, if one is needed, for an upload that equals the newest version."""
     newest = max(history.versions)
-    if activate and (history.default_version != newest or "default_version" in history.settings):
+    is_settled = history.default_version == newest and "default_version" not in history.settings
+    if _may_activate(history, activate) and not is_settled:
         return {"action": "activate", "version": newest}
     return None
 

@@ -4,6 +4,8 @@ It imports little, so that the fork server can import the runtime while the serv
 """
 
 import asyncio
+import contextlib
+import itertools
 import os
 import pickle
 import re
@@ -17,16 +19,20 @@ from opserve.errors import OpserveError, Unavailable
 
 if TYPE_CHECKING:
     from opserve.ipc.messages import Setup
+    from opserve.ipc.user_ops import UserOp
 
 _WITHHELD = re.compile(r"^(AWS|AZURE|MINIO)_|(^|_)TOKEN(_|$)|SECRET|PASSW|CREDENTIAL|_KEY(_|$)", re.I)
 _IMPOSED = {
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's threads would not survive a fork, nor fit the thread budget
 }
+_generations = itertools.count()
 
 
 class ForkClient:
     def __init__(self) -> None:
+        self.generation = next(_generations)
+        self.ops: tuple[UserOp, ...] = ()  # that the user has added
         self._greeting = b""
         self._turn = asyncio.Lock()
         self._launch()
@@ -34,6 +40,10 @@ class ForkClient:
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
 
     async def prepare(self, setup: "Setup") -> None:
         """Loads the custom ops."""
@@ -43,18 +53,24 @@ class ForkClient:
     async def fork(self, descriptors: Sequence[int]) -> None:
         """Starts a worker with these: its lifeline, its control socket, and two for each instance."""
         async with self._turn:
-            if self._process.poll() is not None:
+            if self.has_ended:
                 self._socket.close()
                 self._launch()
                 await self._greet()
-            while True:
-                try:
-                    socket.send_fds(self._socket, [b"f"], descriptors)
-                    return
-                except BlockingIOError:
-                    await asyncio.sleep(0.01)
-                except OSError as error:
-                    raise Unavailable(f"No worker could be started ({error.strerror}); try again.") from None
+            try:
+                await self._send(b"f", descriptors)
+            except OSError as error:
+                raise Unavailable(f"No worker could be started ({error.strerror}); try again.") from None
+
+    async def retire(self) -> None:
+        """The fork server ends with its last worker."""
+        async with self._turn:
+            with contextlib.suppress(OSError):  # it has ended already
+                await self._send(b"r", [])
+
+    def kill(self) -> None:
+        """Ends it with its workers, even if it is stuck in an op's import."""
+        self._process.kill()
 
     def close(self) -> None:
         """Ends all workers."""
@@ -62,6 +78,14 @@ class ForkClient:
         if not self._greeting:
             self._process.kill()
         self._process.wait()
+
+    async def _send(self, request: bytes, descriptors: Sequence[int]) -> None:
+        while True:
+            try:
+                socket.send_fds(self._socket, [request], descriptors)
+                return
+            except BlockingIOError:
+                await asyncio.sleep(0.01)
 
     def _launch(self) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -86,5 +110,6 @@ class ForkClient:
         if not answer:
             message = "The runtime or a custom op crashed while loading; check --ops."
             raise OpserveError(message, code="invalid_ops")
-        if refusal := pickle.loads(answer):
-            raise refusal
+        if isinstance(outcome := pickle.loads(answer), OpserveError):
+            raise outcome
+        self.ops = outcome

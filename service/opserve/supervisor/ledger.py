@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from opserve.errors import InvalidModel, Problem, Unavailable, invalid_model
-from opserve.supervisor.fork_client import ForkClient
+from opserve.supervisor.fork_servers import ForkServers
 from opserve.supervisor.handle import Worker
 from opserve.supervisor.needs import Need
 from opserve.system.process_memory import shared_bytes, usage_of
@@ -52,16 +52,16 @@ class Claim:
 
 
 class Ledger:
-    def __init__(self, limit: int, longest_wait: float, fork_client: ForkClient) -> None:
+    def __init__(self, limit: int, longest_wait: float, forks: ForkServers) -> None:
         self.limit = limit
-        self.base = 0  # the server and the fork server
+        self.base = 0  # the server and its fork servers
         self.buffers = 0  # through which tensors reach the workers
         self.waiting: dict[int, Claim] = {}
         self.granted: dict[int, Claim] = {}
         self.by_worker: dict[Worker, Claim] = {}
         self.notify: Callable[[], None] = lambda: None  # the reconciler, of a change
         self._longest_wait = longest_wait
-        self._fork_client = fork_client
+        self._forks = forks
         self._inherited = 0  # by each worker, from the fork server
 
     @property
@@ -79,8 +79,9 @@ class Ledger:
         self.waiting.pop(id).answer.set_exception(NoRoom())
 
     def measure_base(self) -> None:
-        server, fork_server = usage_of(os.getpid()), usage_of(self._fork_client.pid)
-        self.base, self.buffers = server.resident + fork_server.resident, server.buffers
+        server, fork_server, *replaced = map(usage_of, (os.getpid(), *self._forks.pids))
+        self.base = server.resident + fork_server.resident + sum(each.anonymous for each in replaced)
+        self.buffers = server.buffers
         self._inherited = fork_server.anonymous
 
     def measure(self, worker: Worker) -> None:

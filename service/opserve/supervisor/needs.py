@@ -8,7 +8,7 @@ import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opserve.ipc.messages import BuildSpec, CopyModel, DrawModel, ExportSpec, Job, LoadModel
+from opserve.ipc.messages import BuildSpec, CopyModel, DrawModel, ExportSpec, Job, LoadModel, RunChecks
 
 _KEPT = 4096  # of the needs that were measured
 
@@ -53,6 +53,8 @@ def _estimate(job: Job, size: int) -> Need:
             inside = _size_of(path)
             outside = max(0, size - inside)
             return BARE_WORKER.plus(2 * inside + outside, 3 * inside + 2 * outside)
+        case RunChecks(model):
+            return _estimate(model, size)
         case CopyModel(path) | DrawModel(path):
             return BARE_WORKER.plus(2 * _size_of(path), 2 * _size_of(path))
         case BuildSpec(path) | ExportSpec(path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import fcntl
 import logging
 import os
@@ -18,6 +19,7 @@ from opserve.errors import InvalidModel, OpserveError, Problem, Unavailable, inv
 from opserve.ipc.messages import (
     Assignment,
     BuildSpec,
+    Checks,
     CopyModel,
     DescribeSpecs,
     Done,
@@ -29,13 +31,16 @@ from opserve.ipc.messages import (
     ListOps,
     LoadModel,
     Plan,
+    RunChecks,
     Setup,
     Started,
     TrialsBegin,
     ValidationReport,
 )
+from opserve.ipc.user_ops import UserOp
 from opserve.settings import ModelSettings, ServerSettings
 from opserve.supervisor.fork_client import ForkClient
+from opserve.supervisor.fork_servers import ForkServers
 from opserve.supervisor.handle import Worker, describe_exit
 from opserve.supervisor.ledger import Claim, Ledger, NoRoom
 from opserve.supervisor.needs import BARE_WORKER, Need, Needs
@@ -59,6 +64,7 @@ class Loaded:
     worker: Worker
     report: ValidationReport
     settings: ModelSettings
+    generation: int  # of the fork server that it came from, and so of its ops
 
 
 class _TrialEnded(InvalidModel):
@@ -79,18 +85,32 @@ class Supervisor:
         with contextlib.suppress(OSError):  # systemd-tmpfiles clears old files, except in a locked folder
             fcntl.flock(self._claim, fcntl.LOCK_SH)
         self._settings = settings
-        self._fork_client = fork_client
-        self.ledger = Ledger(settings.max_memory_mb << 20, settings.load_timeout_s, fork_client)
+        setup = Setup(tuple(settings.ops), settings.log_format, settings.log_level, self.scratch)
+        self.forks = ForkServers(fork_client, setup)
+        self.ledger = Ledger(settings.max_memory_mb << 20, settings.load_timeout_s, self.forks)
         self.fault: str | None = None  # why no worker can be started
         self._is_in_doubt = True  # whether one can
         self._needs = Needs()
-        self._descriptions: dict[Job, bytes] = {}
+        self._descriptions: dict[Job, tuple[int, bytes]] = {}  # each with the generation that gave it
+
+    @property
+    def ops(self) -> tuple[UserOp, ...]:
+        """The user's, as a new worker gets them."""
+        return self.forks.current.ops
+
+    @property
+    def generation(self) -> int:
+        return self.forks.current.generation
 
     async def open(self) -> None:
-        settings = self._settings
-        await self._fork_client.prepare(
-            Setup(tuple(settings.ops), settings.log_format, settings.log_level, self.scratch)
-        )
+        await self.forks.open()
+
+    def using(self, fork_client: ForkClient) -> "Supervisor":
+        """One that starts its workers from another fork server, within the same memory."""
+        other = copy.copy(self)
+        other.forks = copy.copy(self.forks)
+        other.forks.current = fork_client
+        return other
 
     async def check_workers(self) -> None:
         """Starts a worker to see if that can be done: at first, and after any that did not start."""
@@ -119,7 +139,7 @@ class Supervisor:
             log.info("Workers can be started again.")
 
     def close(self) -> None:
-        self._fork_client.close()
+        self.forks.close()
         os.close(self._claim)
         shutil.rmtree(self.scratch, ignore_errors=True)
 
@@ -135,20 +155,7 @@ class Supervisor:
         plan: Plan | None = None,
     ) -> Loaded:
         """`path` lies in a folder of its own. Raises InvalidModel with all the model's problems."""
-        job = LoadModel(
-            path,
-            self._settings.threads,
-            self._settings.allow_kernels,
-            self._settings.sample_timings,
-            settings.batching,
-            settings.padding_mask,
-            settings.instances,
-            settings.threads,
-            tuple(settings.providers),
-            None if settings.example is None else orjson.dumps(settings.example),
-            session_options,
-            plan=plan,
-        )
+        job = replace(self._load_job(path, settings), session_options=session_options, plan=plan)
         try:
             return await self._load(job, settings)
         except _TrialEnded as first:
@@ -158,14 +165,32 @@ class Supervisor:
             problems = (*loaded.report.problems, Problem("warning", "trial_failed", message))
             return replace(loaded, report=replace(loaded.report, problems=problems))
 
+    async def run_checks(self, path: Path, settings: ModelSettings, checks: Checks) -> dict[str, Any]:
+        size, more = [
+            await asyncio.to_thread(_size_of, each, deep=True) for each in (path.parent, checks.folder)
+        ]
+        job = RunChecks(self._load_job(path, settings), checks)
+        memory = max(self._memory_for(job.model, settings, size), self.ledger.limit // 2)
+        worker, checked = await self._run_in_room(job, memory, size + more)
+        worker.discard()
+        return dict(checked)
+
     async def copy(self, source: Path, folder: Path) -> Path:
         await self._do(
             CopyModel(source, folder), await asyncio.to_thread(_size_of, source.parent, deep=False)
         )
         return folder / MODEL_FILE
 
-    async def build(self, spec: Path, folder: Path, resolver: Resolver, *, portable: bool = False) -> Path:
-        job = BuildSpec(spec, folder / MODEL_FILE, portable, self._settings.allow_kernels)
+    async def build(
+        self,
+        spec: Path,
+        folder: Path,
+        resolver: Resolver,
+        *,
+        portable: bool = False,
+        checks_sizes: bool = True,
+    ) -> Path:
+        job = BuildSpec(spec, folder / MODEL_FILE, portable, self._settings.allow_kernels, checks_sizes)
         await self._do(job, resolver=resolver)
         return job.output
 
@@ -183,15 +208,32 @@ class Supervisor:
         return await self._describe(DescribeSpecs())
 
     async def _describe(self, job: ListOps | DescribeSpecs) -> bytes:
-        if job not in self._descriptions:
-            self._descriptions[job] = await self._do(job)
-        return self._descriptions[job]
+        if job not in self._descriptions or self._descriptions[job][0] != self.generation:
+            self._descriptions[job] = self.generation, await self._do(job)
+        return self._descriptions[job][1]
+
+    def _load_job(self, path: Path, settings: ModelSettings) -> LoadModel:
+        return LoadModel(
+            path,
+            self._settings.threads,
+            self._settings.allow_kernels,
+            self._settings.sample_timings,
+            settings.batching,
+            settings.padding_mask,
+            settings.instances,
+            settings.threads,
+            tuple(settings.providers),
+            None if settings.example is None else orjson.dumps(settings.example),
+        )
+
+    def _memory_for(self, job: LoadModel, settings: ModelSettings, size: int) -> int:
+        total = self.ledger.limit + _STACK_BYTES * job.cores
+        usual = min(max(self.ledger.limit // 2, 3 * size + (512 << 20)), total)
+        return settings.memory_mb << 20 if settings.memory_mb else usual
 
     async def _load(self, job: LoadModel, settings: ModelSettings) -> Loaded:
         size = await asyncio.to_thread(_size_of, job.path.parent, deep=True)
-        total = self.ledger.limit + _STACK_BYTES * job.cores
-        usual = min(max(self.ledger.limit // 2, 3 * size + (512 << 20)), total)
-        memory = settings.memory_mb << 20 if settings.memory_mb else usual
+        memory, generation = self._memory_for(job, settings, size), self.generation
         try:
             worker, report = await self._run_in_room(job, memory, size)
         except InvalidModel as error:
@@ -200,7 +242,7 @@ class Supervisor:
                 raise self._refusal(Need(memory, memory, isinstance(error, _TrialEnded))) from None
             raise
         worker.keep_instances(report.plan.instances)
-        return Loaded(worker, report, settings)
+        return Loaded(worker, report, settings, generation)
 
     async def _do(self, job: Job, size: int = 0, resolver: Resolver | None = None) -> Any:
         worker, result = await self._run_in_room(job, max(self.ledger.limit // 2, 512 << 20), size, resolver)
@@ -240,7 +282,7 @@ class Supervisor:
     async def _worker(self, instances: int) -> AsyncIterator[Worker]:
         instance_bytes = (_GROWTH_WHEN_DECODED * max(self._settings.max_body_mb, 128) + 1) << 20
         try:
-            worker = await Worker.start(self._fork_client, self.scratch, instances, instance_bytes)
+            worker = await Worker.start(self.forks.current, self.scratch, instances, instance_bytes)
         except Exception as error:
             self._is_in_doubt = True
             if isinstance(error, OpserveError):

@@ -2,12 +2,13 @@
 
 import json
 import logging
+import re
 import sys
 import traceback
 from datetime import UTC, datetime
 
 # What a record may carry in `extra`.
-_FIELDS = ("request_id", "model", "version", "method", "path", "status", "ms")
+_FIELDS = ("request_id", "model", "version", "method", "path", "status", "ms", "code", "caller", "address")
 _OPS_PACKAGE = "opserve_ops"
 _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
 
@@ -30,6 +31,11 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
     return {name: vars(record)[name] for name in _FIELDS if name in vars(record)}
 
 
+def _as_one_word(text: str) -> str:
+    """Or a path with a space in it could pass for further fields, such as another caller."""
+    return json.dumps(text, ensure_ascii=False) if re.search(r'[ "]', text) else text
+
+
 def _traceback(record: logging.LogRecord) -> str | None:
     """An error from a request or an op may quote a tensor, so it is shown without its message."""
     error = record.exc_info[1] if record.exc_info else None
@@ -43,7 +49,7 @@ def _traceback(record: logging.LogRecord) -> str | None:
 
 class _TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        fields = "".join(f" {name}={value}" for name, value in _fields(record).items())
+        fields = "".join(f" {name}={_as_one_word(str(value))}" for name, value in _fields(record).items())
         text = printable(record.getMessage() + fields)
         line = f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:7} {text}"
         return f"{line}\n{trace}" if (trace := _traceback(record)) else line

@@ -33,6 +33,7 @@ from opserve.ipc.messages import (
     Job,
     ListOps,
     LoadModel,
+    RunChecks,
     Started,
 )
 from opserve.system.limits import MAX_SPEC_BYTES
@@ -62,7 +63,7 @@ def work(descriptors: list[int]) -> None:
     try:
         assignment.scratch.mkdir()
         if not isinstance(job, LoadModel):
-            channel.send(Done(_do(job, channel)))
+            channel.send(Done(_do(job, assignment.scratch, channel)))
             return
         model = load(job, assignment.scratch, channel)
     except Exception as error:
@@ -78,8 +79,12 @@ def work(descriptors: list[int]) -> None:
     serve(model, mailboxes[: model.report.plan.instances], channel)
 
 
-def _do(job: Job, channel: Channel) -> Any:
+def _do(job: Job, scratch: Path, channel: Channel) -> Any:
     match job:
+        case RunChecks():
+            from opserve.worker.answers.report import run_checks  # few workers need it
+
+            return run_checks(job, scratch)
         case CopyModel(source, folder):
             snapshot(source, folder)
         case BuildSpec():
@@ -105,7 +110,7 @@ def _build(job: BuildSpec, channel: Channel) -> None:
         assert isinstance(found, FoundModel)
         return load_whole(found.path, MAX_INLINED_BYTES)
 
-    model = build_spec(job.spec.read_bytes(), resolve, portable=job.portable)
+    model = build_spec(job.spec.read_bytes(), resolve, portable=job.portable, checks_sizes=job.checks_sizes)
     check_kernels(model, job.allow_kernels)
     job.output.write_bytes(model.SerializeToString())
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opserve.codecs.signature import Signature
@@ -19,7 +19,9 @@ from opserve.worker.session import Session, check_providers
 from opserve.worker.threads import plan_threads
 from opserve.worker.validation.categories import read_categories
 from opserve.worker.validation.checks import CheckedModel, check_model, explain_refusal
+from opserve.worker.validation.graph_faults import size_warnings, unused_node_warnings
 from opserve.worker.validation.ports import complete_signature
+from opserve.worker.validation.provenance import read_metadata, read_producer, used_ops
 from opserve.worker.validation.trial import Trial, read_graph, try_out
 
 _QUICK_LOAD_SECONDS = 0.5
@@ -58,7 +60,12 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
         plan = Plan(
             instances, pool_threads, trial.verdict, trial.run_seconds, trial.run_bytes, job.is_elastic
         )
-        problems = problems + trial.warnings
+        problems = [
+            *problems,
+            *size_warnings(checked.model, trial.warnings),
+            *unused_node_warnings(checked.model.graph),
+            *trial.warnings,
+        ]
     profiler.session_ready()
     report = ValidationReport(
         signature,
@@ -69,6 +76,9 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
         tuple(checked.files),
         plan,
         profiler.unavailable,
+        used_ops(checked.model),
+        read_metadata(checked.model),
+        read_producer(checked.model),
     )
     del checked
     _return_freed_memory()
@@ -77,6 +87,14 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
     first_requests = FirstRequests(session, plan.verdict, PaddingProbe(job, session, signature))
     live_checks = LiveChecks(job.batching == "auto")
     return LoadedModel(session, profiler, report, first_requests, live_checks, has_arena, busy_polls)
+
+
+def open_session(job: LoadModel, scratch: Path) -> tuple[Session, Signature]:
+    """For runs that answer no caller."""
+    check_providers(job.providers)
+    checked = check_model(job.path, allow_kernels=job.allow_kernels)
+    session, _ = _open(replace(job, sample_timings=False), checked, job.cores, scratch)
+    return session, complete_signature(checked.signature, session.runtime)
 
 
 def _open(

@@ -29,10 +29,13 @@ class Resolver(Protocol):
         """A served model with its external data loaded. Raises NotFound or TooLarge."""
 
 
-def build_spec(text: bytes, resolver: Resolver | None, *, portable: bool = False) -> ModelProto:
+def build_spec(
+    text: bytes, resolver: Resolver | None, *, portable: bool = False, checks_sizes: bool = True
+) -> ModelProto:
     """Raises InvalidModel with every problem, or TooLarge. `portable` expands compiled ops."""
     problems = Problems(keys=())
-    model = to_model(read_spec(parse_spec(text, problems), resolver, problems).scope.draft)
+    document = parse_spec(text, problems)
+    model = to_model(read_spec(document, resolver, problems, checks_sizes=checks_sizes).scope.draft)
     if not portable:
         return model
     described = {**describe_model(model), "strict": False}
@@ -47,7 +50,12 @@ def to_model(draft: Draft) -> ModelProto:
 
 
 def read_spec(
-    document: Any, resolver: Resolver | None, problems: Problems, expand: Callable[..., Any] | None = None
+    document: Any,
+    resolver: Resolver | None,
+    problems: Problems,
+    expand: Callable[..., Any] | None = None,
+    *,
+    checks_sizes: bool = True,
 ) -> GraphReader:
     """The reader of the whole graph, after it has read a parsed spec without finding a problem."""
     check_size(document, problems)
@@ -55,7 +63,7 @@ def read_spec(
     if fields.get("format", FORMAT) != FORMAT:
         message = f"This release reads format {FORMAT}, not {fields['format']}: upgrade opserve."
         raise invalid_model([Problem("error", "unsupported_format", message, path="/format")])
-    draft = Draft(read_catalogue(fields, problems))
+    draft = Draft(read_catalogue(fields, problems), checks_sizes=checks_sizes)
     draft.doc, draft.metadata = fields.get("doc", ""), _read_metadata(fields.get("metadata", {}), problems)
     inline = functools.partial(_inline, functools.cache(functools.partial(_fetch, resolver, draft)))
     reader = GraphReader(draft.root, problems, inline, expand, strict=fields.get("strict", True))

@@ -1,15 +1,16 @@
-"""Serves the list of this server's ops, and the JSON Schema of a spec."""
+"""Serves the list of this server's ops and the JSON Schema of a spec, and reloads the ops."""
 
 import difflib
 
 import orjson
 from starlette.responses import Response
 
-from opserve.errors import NotFound
+from opserve.errors import Forbidden, NotFound
 from opserve.http.replies import JsonResponse
-from opserve.http.routes.common import Server, user_routes
+from opserve.http.routes.common import Admin, Server, admin_routes, user_routes
 
 user = user_routes("Ops")
+admin = admin_routes("Ops")
 
 
 @user.get("/ops")
@@ -18,6 +19,15 @@ async def list_ops(server: Server) -> Response:
     return Response(
         b'{"ops":%b}' % await server.registry.supervisor.catalogue(), media_type=JsonResponse.media_type
     )
+
+
+@admin.post("/ops/reload")
+async def reload_ops(server: Server, who: Admin) -> Response:
+    """Reads the --ops files again on this server, and switches to them unless that would break a model."""
+    if not who.sees_all:
+        message = f"All models share the ops, and the token {who.name!r} covers only some; use one for all."
+        raise Forbidden(message, code="other_models")
+    return JsonResponse(await server.changes.reload_ops())
 
 
 @user.get("/ops/{name}")

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request
 from starlette.responses import StreamingResponse
 
+from opserve.errors import Forbidden, unknown_model
 from opserve.http.access import Access
 from opserve.http.identity import Identity
 from opserve.http.inference import version_number
@@ -45,26 +46,40 @@ async def _scratch(server: Server) -> AsyncIterator[Path]:
         yield Path(folder)
 
 
-async def _is_user(request: Request, server: Server) -> bool:
-    return server.access.is_user(dict(request.headers.raw))
+async def _check_user(request: Request, server: Server) -> Identity:
+    who = server.access.check_user(dict(request.headers.raw))
+    _check_model(request, who)
+    return who
 
 
-async def _identity(request: Request) -> Identity:
-    return Identity()
+async def _check_admin(request: Request, server: Server) -> Identity:
+    who = server.access.check_admin(dict(request.headers.raw))
+    _check_model(request, who)
+    return who
 
 
-Who = Annotated[Identity, Depends(_identity)]
-IsUser = Annotated[bool, Depends(_is_user)]  # for a public route, which tells a user more
+async def _identify(request: Request, server: Server) -> Identity | None:
+    if who := server.access.identify(dict(request.headers.raw)):
+        _check_model(request, who)
+    return who
+
+
+def _check_model(request: Request, who: Identity) -> None:
+    """Every route's `name` is a model's. The answer is the same whether or not that model exists."""
+    name = request.path_params.get("name")
+    if name is None or who.sees(name) or request.scope["path"].startswith("/ops/"):
+        return
+    if request.method == "GET":
+        raise unknown_model(name)
+    message = f"The token {who.name!r} does not cover the name {name[:200]!r}; add it to the token's models."
+    raise Forbidden(message, code="other_models")
+
+
+User = Annotated[Identity, Depends(_check_user)]
+Admin = Annotated[Identity, Depends(_check_admin)]
+MaybeUser = Annotated[Identity | None, Depends(_identify)]  # for a public route, which tells a user more
 Number = Annotated[int | None, Depends(_number)]
 Scratch = Annotated[Path, Depends(_scratch)]
-
-
-async def _check_user(request: Request, server: Server) -> None:
-    server.access.check_user(dict(request.headers.raw))
-
-
-async def _check_admin(request: Request, server: Server) -> None:
-    server.access.check_admin(dict(request.headers.raw))
 
 
 def public_routes(tag: str) -> APIRouter:

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from opserve.http.metrics import server_series, version_series
 from opserve.http.metrics_text import CONTENT_TYPE, Page
-from opserve.http.routes.common import Server, user_routes
+from opserve.http.routes.common import Server, User, user_routes
 from opserve.models.version import Version
 
 # An inference request takes several turns of the loop, and waits for a slice in each.
@@ -22,9 +22,10 @@ user = user_routes("Metrics")
 
 
 @user.get("/metrics")
-async def get_metrics(server: Server) -> Response:
+async def get_metrics(server: Server, who: User) -> Response:
     registry, page = server.registry, Page()
-    page.add(server_series(len(registry.models), server.inference.unknown_model_failures))
+    if who.sees_all:  # these are sums over every model
+        page.add(server_series(len(registry.models), server.inference.unknown_model_failures))
     cutoff = monotonic() - registry.settings.idle_unload_s
     pause_at = 0.0
     # Both are copied, because models and versions may come and go during a pause.
@@ -33,7 +34,7 @@ async def get_metrics(server: Server) -> Response:
             if monotonic() >= pause_at:
                 await asyncio.sleep(0)
                 pause_at = monotonic() + _SLICE_SECONDS
-            if _is_listed(version, cutoff):
+            if who.sees(model.name) and _is_listed(version, cutoff):
                 page.add(version_series(version))
     return _PageResponse(page)
 

@@ -1,21 +1,23 @@
-"""Has the server's routes that describe models and give their timings."""
+"""Has the server's routes that describe models, and give their history and timings."""
 
-from typing import Any, Literal
+import asyncio
+from typing import Annotated, Any, Literal
 
+from fastapi import Query
 from starlette.responses import Response
 
 from opserve.http.descriptions import describe_model
 from opserve.http.replies import JsonResponse
-from opserve.http.routes.common import Number, Server, admin_routes, user_routes, versioned
+from opserve.http.routes.common import Number, Server, User, admin_routes, user_routes, versioned
 
 user = user_routes("Models")
 admin = admin_routes("Models")
 
 
 @user.get("/models")
-async def list_models(server: Server) -> Response:
-    models = sorted(server.registry.models.items())
-    return JsonResponse({"models": [describe_model(model, model.default, brief=True) for _, model in models]})
+async def list_models(server: Server, who: User) -> Response:
+    models = who.visible(server.registry.models).values()
+    return JsonResponse({"models": [describe_model(model, model.default, brief=True) for model in models]})
 
 
 @versioned(user, "GET", "/models/{name}")
@@ -25,7 +27,20 @@ async def get_model(server: Server, name: str, number: Number) -> Response:
     version = model.default if number is None else model.find(number)
     if version and not version.info and not model.unloaded:  # a folder's version that has never been loaded
         await server.registry.reconciler.request(version)
+    if version:
+        await version.files.find_hashes(version.info.get("files", ()))
     return JsonResponse(describe_model(model, version))
+
+
+@user.get("/models/{name}/history")
+async def get_history(
+    server: Server, name: str, limit: Annotated[int | None, Query(ge=1)] = None
+) -> Response:
+    """Its uploads, activations, changes of settings and deletions, newest first, each with its caller."""
+    events = await asyncio.to_thread(server.registry.store.events, name, limit)
+    if not events:
+        await server.registry.model(name)
+    return JsonResponse({"events": events})
 
 
 @versioned(user, "GET", "/models/{name}/timings")

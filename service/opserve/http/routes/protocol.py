@@ -15,10 +15,11 @@ from opserve.http.descriptions import (
 )
 from opserve.http.replies import JsonResponse, error_parts
 from opserve.http.routes.common import (
-    IsUser,
+    MaybeUser,
     Number,
     Parts,
     Server,
+    User,
     public_routes,
     user_routes,
     versioned,
@@ -67,13 +68,13 @@ async def server_metadata() -> Response:
 
 @user.get("/v2/models")
 @user.get("/v1/models")
-async def model_names(server: Server) -> Response:
-    return JsonResponse({"models": sorted(server.registry.models)})
+async def model_names(server: Server, who: User) -> Response:
+    return JsonResponse({"models": list(who.visible(server.registry.models))})
 
 
 @user.get("/v2/models/stats")
-async def all_statistics(server: Server) -> Response:
-    return _statistics(server, list(server.registry.all_versions()))
+async def all_statistics(server: Server, who: User) -> Response:
+    return _statistics(server, [each for each in server.registry.all_versions() if who.sees(each.name)])
 
 
 @versioned(user, "GET", "/v2/models/{name}/stats")
@@ -98,9 +99,9 @@ async def model_config(server: Server, name: str, number: Number) -> Response:
 
 @public.get("/v1/models/{name}")
 @versioned(public, "GET", "/v2/models/{name}/ready")
-async def model_ready(server: Server, name: str, number: Number, is_user: IsUser) -> Response:
+async def model_ready(server: Server, name: str, number: Number, who: MaybeUser) -> Response:
     """Needs no token, since a pod's probe has none. Only a caller with one is told why it is not ready."""
-    if is_user:
+    if who:
         return await _readiness(server, name, number)
     model = server.registry.models.get(name)  # a name that is made up must not cost a call to the store
     if model is None or (number is not None and model.get(number) is None):

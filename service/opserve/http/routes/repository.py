@@ -14,7 +14,8 @@ from opserve.errors import BadRequest, InvalidModel
 from opserve.http.bodies import read_object
 from opserve.http.descriptions import SERVING_STATES, error_of, state_of
 from opserve.http.replies import JsonResponse
-from opserve.http.routes.common import Server, admin_routes, json_body
+from opserve.http.routes.common import Admin, Server, admin_routes, json_body
+from opserve.models.admission import Terms
 from opserve.models.version import Version
 from opserve.store.names import check_file_name
 from opserve.supervisor.supervisor import MODEL_FILE
@@ -28,10 +29,10 @@ admin = admin_routes("Model repository")
 
 
 @admin.post("/v2/repository/index", openapi_extra=_OPTIONAL_OBJECT)
-async def repository_index(server: Server, request: Request) -> Response:
+async def repository_index(server: Server, who: Admin, request: Request) -> Response:
     only_ready = (await read_object(request, '{"ready": true}')).get("ready")
     entries = []
-    for name, model in sorted(server.registry.models.items()):
+    for name, model in who.visible(server.registry.models).items():
         versions: list[Version | None] = [model.versions[number] for number in sorted(model.versions)]
         for version in versions or [None]:
             state = state_of(model, version)
@@ -45,7 +46,7 @@ async def repository_index(server: Server, request: Request) -> Response:
 
 
 @admin.post("/v2/repository/models/{name}/load", openapi_extra=_OPTIONAL_OBJECT)
-async def load_model(server: Server, request: Request, name: str) -> Response:
+async def load_model(server: Server, who: Admin, request: Request, name: str) -> Response:
     """Reads the model's folder again and serves it on this server; or uploads the `file:` parameters."""
     limit = server.inference.max_body
     parameters = (await read_object(request, "{}", limit)).get("parameters")
@@ -57,7 +58,7 @@ async def load_model(server: Server, request: Request, name: str) -> Response:
             server.changes.check_name(name)
             async with in_thread(server.registry.store.staging) as folder:
                 await asyncio.to_thread(_write_files, files, folder)
-                await server.changes.publish(name, folder, activate=True)
+                await server.changes.publish(name, folder, Terms(), who.name, activate=True)
         else:
             await server.changes.load(name)
     except InvalidModel as error:

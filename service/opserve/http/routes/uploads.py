@@ -1,0 +1,164 @@
+"""Has the server's routes that upload, validate and build models."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import Depends, Query, Request
+from starlette.responses import Response
+
+from opserve.errors import InvalidModel, Problem, TooLarge, invalid_model
+from opserve.http.bodies import save_model
+from opserve.http.descriptions import describe_model
+from opserve.http.replies import JsonResponse
+from opserve.http.routes.common import Admin, Parts, Scratch, Server, admin_routes, download, json_body
+from opserve.ipc.messages import Checks
+from opserve.models.admission import ATOL, RTOL, Refused, Terms
+from opserve.models.changes import Published
+from opserve.supervisor.supervisor import MODEL_FILE
+from opserve.system.limits import MAX_SPEC_BYTES
+from opserve.system.threads import in_thread
+
+_FILE = {"type": "string", "format": "binary"}
+_PARTS = {"type": "object", "properties": {"model": _FILE, "checks": _FILE}, "additionalProperties": _FILE}
+_MODEL_BODY = {
+    "requestBody": {
+        "required": True,
+        "description": "The .onnx file; or the parts `model` and `checks`, and data files by their names.",
+        "content": {"application/octet-stream": {"schema": _FILE}, "multipart/form-data": {"schema": _PARTS}},
+    }
+}
+_SPEC_EXAMPLE = {
+    "inputs": [{"name": "x", "datatype": "FP32", "shape": ["N", 2]}],
+    "nodes": [{"op": "Mul", "inputs": ["x", 2], "outputs": ["y"]}],
+    "outputs": ["y"],
+}
+_SPEC_BODY = json_body({"type": "object", "description": "See /spec/schema.", "examples": [_SPEC_EXAMPLE]})
+# What a worker says of a file holds in a model folder too, so it says nothing of uploading.
+_UPLOAD_ADVICE = {
+    "not_onnx": "Send it as with `curl -T model.onnx`.",
+    "truncated_model": "Send it with `curl -T`, not -d.",
+    "external_data_missing": "Send both with `opserve upload`, or as parts of one multipart upload.",
+    **dict.fromkeys(
+        ("trial_crashed", "trial_timeout", "out_of_memory"),
+        "A name with no version yet takes settings at PATCH /models/NAME/settings?before_upload=true.",
+    ),
+}
+
+_LONGEST_NOTE = 1000
+_SPEC_REMEDY = "upload large weights as an .onnx file"
+
+admin = admin_routes("Changes")
+
+_Bound = Annotated[float, Query(ge=0, allow_inf_nan=False, description="Bounds the floats of `checks`.")]
+_Note = Annotated[str | None, Query(max_length=_LONGEST_NOTE, description="Kept with the version.")]
+
+
+async def _terms(
+    scratch: Scratch,
+    strict: bool = False,
+    rtol: _Bound = RTOL,
+    atol: _Bound = ATOL,
+    min_agreement: Annotated[float, Query(ge=0, le=1, description="The share of rows that must hold.")] = 1,
+) -> Terms:
+    return Terms(strict, checks=Checks(scratch / "checks", rtol, atol, min_agreement))
+
+
+_Terms = Annotated[Terms, Depends(_terms)]
+
+
+@admin.put("/models/{name}", status_code=201, openapi_extra=_MODEL_BODY)
+async def upload_model(
+    server: Server,
+    who: Admin,
+    request: Request,
+    name: str,
+    terms: _Terms,
+    activate: bool = True,
+    force: bool = False,
+    note: _Note = None,
+) -> Response:
+    """201 once the new version is stored and serving; 200 if it equals the newest one."""
+    server.changes.check_name(name)
+    async with in_thread(server.registry.store.staging) as folder:
+        terms = await _save(server, request, folder, replace(terms, force=force))
+        return await _reply(
+            server.changes.publish(name, folder, terms, who.name, activate=activate, note=note)
+        )
+
+
+@admin.put("/models/{name}/spec", status_code=201, openapi_extra=_SPEC_BODY)
+async def upload_spec(
+    server: Server,
+    who: Admin,
+    request: Request,
+    name: str,
+    scratch: Scratch,
+    terms: _Terms,
+    activate: bool = True,
+    force: bool = False,
+    note: _Note = None,
+) -> Response:
+    """Builds a spec, and serves it like an upload. Beside `checks`, the spec is the part `model`."""
+    server.changes.check_name(name)
+    spec, terms = await _save_spec(server, request, scratch, replace(terms, force=force))
+    async with in_thread(server.registry.store.staging) as folder:
+        await server.changes.build(spec, folder, who.sees)
+        return await _reply(
+            server.changes.publish(name, folder, terms, who.name, activate=activate, note=note)
+        )
+
+
+@admin.post("/validate", openapi_extra=_MODEL_BODY)
+async def validate_model(server: Server, request: Request, terms: _Terms) -> Response:
+    """Tries a model as an upload would, and stores nothing."""
+    async with in_thread(server.registry.store.staging) as folder:
+        terms = await _save(server, request, folder, terms)
+        report = await server.changes.validate(folder / MODEL_FILE, terms)
+    problems = [_with_advice(Problem(**problem)).to_json() for problem in report["problems"]]
+    return JsonResponse(report | {"problems": problems})
+
+
+@admin.post("/build", openapi_extra=_SPEC_BODY)
+async def build_model(
+    server: Server, who: Admin, request: Request, scratch: Scratch, portable: bool = False
+) -> Response:
+    """Gives the .onnx file of a spec. `portable` expands compiled ops into standard ones."""
+    spec, _ = await _save_spec(server, request, scratch, Terms(checks=Checks(scratch / "checks", 0, 0, 0)))
+    return await download(await server.changes.build(spec, scratch, who.sees, portable=portable))
+
+
+async def _save(
+    server: Parts, request: Request, folder: Path, terms: Terms, *, is_spec: bool = False
+) -> Terms:
+    """Gives the terms without checks, unless the body has some."""
+    assert terms.checks
+    limit = server.registry.settings.max_upload_mb << 20
+    alone = (min(MAX_SPEC_BYTES, limit), _SPEC_REMEDY) if is_spec else None
+    await save_model(request, folder, terms.checks.folder, limit, alone)
+    return terms if await asyncio.to_thread(terms.checks.folder.exists) else replace(terms, checks=None)
+
+
+async def _save_spec(server: Parts, request: Request, scratch: Path, terms: Terms) -> tuple[Path, Terms]:
+    await asyncio.to_thread((folder := scratch / "spec").mkdir)
+    terms = await _save(server, request, folder, terms, is_spec=True)
+    if (await asyncio.to_thread((folder / MODEL_FILE).stat)).st_size > MAX_SPEC_BYTES:
+        raise TooLarge(f"The spec is larger than the limit of {MAX_SPEC_BYTES >> 20} MiB; {_SPEC_REMEDY}.")
+    return folder / MODEL_FILE, terms
+
+
+def _with_advice(problem: Problem) -> Problem:
+    advice = _UPLOAD_ADVICE.get(problem.code)
+    return replace(problem, message=f"{problem.message} {advice}") if advice else problem
+
+
+async def _reply(publishing: Awaitable[Published]) -> Response:
+    try:
+        model, number, created, report = await publishing
+    except InvalidModel as error:
+        if error.problems and not isinstance(error, Refused):
+            raise invalid_model(map(_with_advice, error.problems), error.code) from None
+        raise
+    return JsonResponse(describe_model(model, model.find(number)) | report, 201 if created else 200)
