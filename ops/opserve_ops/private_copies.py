@@ -3,6 +3,7 @@
 A loaded library is mapped from its file, so writing a new one over it crashes every process that has it.
 """
 
+import contextlib
 import hashlib
 import os
 import re
@@ -11,25 +12,27 @@ import subprocess
 from pathlib import Path
 
 _RESOLVED = re.compile(r"^\t.* => (/.*) \(0x[0-9a-f]+\)$", re.MULTILINE)
+_LINKED_LEVELS = 4  # a library's own folder, and those above it
 
 
 def private_copy(library: Path, folder: Path) -> Path:
     """The copy keeps its place among its neighbours, which it may find through $ORIGIN.
 
-    The libraries that it finds that way are copied too. Its folder's other entries are linked.
+    The libraries that it finds that way are copied too. Whatever else lies near them is linked.
     """
     root = folder / hashlib.sha256(os.fsencode(library)).hexdigest()[:16]
     copy = root / library.relative_to(library.anchor)
     if copy.exists():
         return copy
-    copy.parent.mkdir(parents=True)
-    for file in (library, *_neighbours(library)):
-        place = Path(os.path.normpath(file))
-        (target := root / place.relative_to(place.anchor)).parent.mkdir(parents=True, exist_ok=True)
+    originals = [library, *(Path(os.path.normpath(file)) for file in _neighbours(library))]
+    for file in originals:
+        (target := root / file.relative_to(file.anchor)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, target)
-    for entry in library.parent.iterdir():
-        if not (link := copy.with_name(entry.name)).exists():
-            link.symlink_to(entry)
+    for near in {folder for file in originals for folder in file.parents[:_LINKED_LEVELS]}:
+        with contextlib.suppress(PermissionError):  # a home folder may be entered, but not listed
+            for entry in near.iterdir():
+                if not os.path.lexists(link := root / entry.relative_to(entry.anchor)):
+                    link.symlink_to(entry)
     return copy
 
 
@@ -40,5 +43,7 @@ def can_hold_libraries(folder: Path) -> bool:
 
 def _neighbours(library: Path) -> list[Path]:
     """ldd puts the library's folder in the place of $ORIGIN, and leaves any `..` after it."""
-    listing = os.fsdecode(subprocess.run(["ldd", library], capture_output=True).stdout)
+    if not (ldd := shutil.which("ldd", path=os.defpath) or shutil.which("ldd")):
+        return []  # they are then linked, and still load
+    listing = os.fsdecode(subprocess.run([ldd, library], capture_output=True).stdout)
     return [path for path in map(Path, _RESOLVED.findall(listing)) if path.is_relative_to(library.parent)]

@@ -23,21 +23,23 @@ from opserve_ops.python_ops import PythonOp, declared_ops
 
 
 class CodeFile(NamedTuple):
-    path: Path
+    path: Path  # with its links unresolved, since a deployment may point one at new code
     sha256: str  # of what was loaded
 
 
 class Source(NamedTuple):
     ops: Sequence[Declaration] = ()
     foreign_library: str | None = None  # the path of a library whose ops cannot be listed
-    file: CodeFile | None = None  # of a library
+    file: CodeFile | None = None  # that was named, unless that was a module
 
     def file_of(self, op: Declaration) -> CodeFile | None:
         """A Python op's is the module that defines it. One that was typed at a prompt has none."""
         if not isinstance(op, PythonOp):
             return self.file
         name = getattr(sys.modules.get(op.implementation.__module__), "__file__", None)
-        return CodeFile(path, _sha256(path)) if name and (path := Path(name)).is_file() else None
+        if not (name and (path := Path(name)).is_file()):
+            return None
+        return self.file if self.file and path.samefile(self.file.path) else CodeFile(path, _sha256(path))
 
 
 class _SourceLoader(importlib.machinery.SourceFileLoader):
@@ -56,8 +58,9 @@ def read_source(name: str, copies: Path | None = None) -> Source:
                 f"There is no file {name}; --ops takes a Python file, a module or a shared library."
             )
         if not is_python:
-            return _read_library(path.resolve(), copies)
-        return read_python(name, lambda: _import_file(path.resolve()))
+            return _read_library(path.absolute(), copies)
+        source = read_python(name, lambda: _import_file(path.resolve()))
+        return source._replace(file=CodeFile(path.absolute(), _sha256(path)))
     return read_python(name, lambda: importlib.import_module(name))
 
 
@@ -99,9 +102,9 @@ def _explain(error: BaseException) -> str:
 
 
 def _read_library(path: Path, copies: Path | None) -> Source:
-    loaded = path
+    loaded = path.resolve()
     try:
-        loaded = private_copy(path, copies) if copies else path
+        loaded = private_copy(loaded, copies) if copies else loaded
         library = ctypes.CDLL(str(loaded))
     except OSError as error:
         reason = error.strerror or str(error).removeprefix(f"{loaded}: ")

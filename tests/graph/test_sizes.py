@@ -188,6 +188,7 @@ MISTAKES = {
     "MatMul": node("MatMul", ["a", [[1], [2]]]),
     "Gemm": node("Gemm", ["a", [[1, 2, 3], [4, 5, 6]]]),
     "bias": node("Gemm", ["a", [[1, 2], [3, 4], [5, 6]], [1, 2, 3]]),
+    "Einsum": node("Einsum", ["a", [[1], [2]]], equation="ij,jk->ik"),
     "Add": node("Add", ["a", [1, 2]]),
     "Gather": node("Gather", ["a", [3]], axis=1),
     "Reshape": node("Reshape", ["a", [0, 2]]),

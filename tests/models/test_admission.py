@@ -45,6 +45,19 @@ def test_transposed_weights_are_refused_and_the_live_version_answers(server):
     assert (report["valid"], codes(report, "error")) == (False, ["cannot_run"])
 
 
+@pytest.mark.parametrize(
+    "first",
+    ["ai.onnx.ml.Imputer<imputed_value_floats = [1.0, 2.0]>", 'ai.onnx.ml.Normalizer<norm = "L1">'],
+)
+@pytest.mark.parametrize("is_in_function", [False, True])
+def test_a_file_that_fails_on_every_input_is_refused(server, first, is_in_function):
+    product = "user.Product" if is_in_function else "MatMul"
+    graph = f"(float[N, 3] x) => (float[N, 1] y) {{ a = {first}(x) y = {product}(a, w) }}"
+    function = '<domain: "user", opset_import: ["": 21]> Product (a, b) => (c) { c = MatMul(a, b) }'
+    reply = put(server, "never", parse(graph + function * is_in_function, w=np.float32([[1], [2]])))
+    assert (reply.status_code, codes(reply.json(), "error")) == (422, ["cannot_run"])
+
+
 @pytest.mark.parametrize("is_loaded", [True, False])
 def test_failing_the_example_that_the_live_version_passes_is_refused_unless_forced(server, is_loaded):
     name = f"lookup-{is_loaded}"

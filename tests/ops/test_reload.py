@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 
 import opserve_ops
 from support.models import parse
-from support.servers import require_program, run_cli, wait_for
+from support.servers import OPSERVE, require_program, run_cli, wait_for
 from support.specs import node, spec
 from support.stores import write_tree
 from support.tabular import margin_op
@@ -92,7 +93,7 @@ def test_a_reload_switches_with_no_failed_request(start_server, file):
             reply = reload(server).json()
             assert ask(server, "adds") == (1, 1 + amount)
     assert answers <= {(1, 2), (1, 3), (1, 4)}
-    assert reply["models"] == [{"name": "adds", "version": 1}]
+    assert reply["models"] == [{"name": "adds", "version": 1, "switched": True}]
     assert [(op["name"], op["changed"]) for op in reply["ops"]] == [("Margin", True), ("Added", True)]
     assert server.http.get("/ops/Added").status_code == 200
     wait_for(lambda: len(psutil.Process(server.process.pid).children()) == 1)
@@ -133,9 +134,34 @@ def test_a_refused_reload_leaves_the_old_ops(start_server, file):
     wait_for(lambda: len(psutil.Process(server.process.pid).children()) == 1)
 
 
-def test_an_upload_says_that_the_file_is_newer(start_server, file):
+def test_a_change_waits_for_a_reload_that_is_under_way(start_server, file, tmp_path):
     server = start_server("--ops", file)
-    file.write_text(margin_op(2) + margin_op(0, "Added"))
+    server.upload("adds", using())
+    began = tmp_path / "began"
+    file.write_text(f"import time\nopen({str(began)!r}, 'w').close()\ntime.sleep(0.5)\n{margin_op(2)}")
+    with ThreadPoolExecutor(1) as pool:
+        reloading = pool.submit(reload, server)
+        wait_for(began.exists)
+        assert server.http.patch("/models/adds/settings", json={"strict": True}).status_code == 400
+    assert (reloading.result().status_code, ask(server, "adds")) == (200, (1, 3))
+
+
+def test_an_op_that_refuses_made_up_input_may_not_fail_in_a_new_way(start_server, file):
+    file.write_text(margin_op("int('real input only')"))
+    server = start_server("--ops", file)
+    server.upload("choosy", using())
+    assert reload(server).status_code == 200
+    file.write_text(margin_op("undefined"))
+    assert "NameError" in reload(server).json()["error"]
+
+
+def test_an_upload_says_that_the_file_is_newer(start_server, file):
+    """By switching a link, as Kubernetes updates a ConfigMap."""
+    (link := file.parent / "current").symlink_to(".")
+    server = start_server("--ops", link / file.name)
+    write_tree(file.parent, {f"next/{file.name}": margin_op(2) + margin_op(0, "Added")})
+    link.unlink()
+    link.symlink_to("next")
     assert [problem["code"] for problem in server.upload("old", using())["problems"]] == ["ops_not_reloaded"]
     assert server.upload("plain", times(1))["problems"] == []
     for model, query in ((using(), {"strict": True}), (using("Added"), {})):
@@ -169,7 +195,11 @@ def built(tmp_path_factory):
 
 def test_libraries_may_be_overwritten_while_they_are_loaded(start_server, built, tmp_path):
     shutil.copytree(built, folder := tmp_path / "my ops")
-    server = start_server("--ops", folder / "ops/ops.so")
+    write_tree(folder, {"share/table.txt": "near"})
+    server = start_server("--ops", folder / "ops/ops.so", env={"PATH": str(Path(OPSERVE).parent)})
+    mapped = {Path(each.path) for each in server.processes()[0].memory_maps()}
+    [copy] = [path for path in mapped if path.name == "ops.so"]
+    assert (copy.parent / "../share/table.txt").read_text() == "near"
     server.upload("before", using())
     libraries = ["ops/ops.so", "ops/libnear.so", "lib/libfar.so"]
     for name in libraries:

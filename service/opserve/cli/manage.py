@@ -159,8 +159,11 @@ def reload(as_json: Json = False, url: Url = DEFAULT_URL, token: Token = None) -
         reloaded = client.reload_ops()
     changed = [op["name"] or op["file"] for op in reloaded["ops"] if op["changed"]]
     lines = [f"Reloaded. Changed: {', '.join(changed) or 'no op'}."]
-    lines += [f"{each['name']} version {each['version']} has a new worker." for each in reloaded["models"]]
+    for each in reloaded["models"]:
+        outcome = "has a new worker" if each["switched"] else "keeps its old worker; see the server's log"
+        lines.append(f"{each['name']} version {each['version']} {outcome}.")
     show_result(as_json, reloaded, lines)
+    raise typer.Exit(0 if all(each["switched"] for each in reloaded["models"]) else 1)
 
 
 def _read_change(argument: str) -> tuple[str, Any]:

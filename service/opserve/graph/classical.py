@@ -20,7 +20,8 @@ Shape = tuple[Dimension, ...] | None
 
 
 class _Node:
-    def __init__(self, node: NodeProto, inputs: Sequence[Value | None]) -> None:
+    def __init__(self, node: NodeProto, inputs: Sequence[Value | None], checks_attributes: bool) -> None:
+        self._checks_attributes = checks_attributes
         self.op = node.op_type
         self.inputs = [value or Value("") for value in inputs]
         self.shape = shape_of(self.inputs[0].type)
@@ -69,13 +70,14 @@ class _Node:
             raise GraphError("shape_mismatch", message)
 
     def refuse(self, fault: str) -> None:
-        raise GraphError("attribute_size", f"{self.op} {fault}: make the attribute and the input agree.")
+        if self._checks_attributes:
+            raise GraphError("attribute_size", f"{self.op} {fault}: make the attribute and the input agree.")
 
 
-def classical_shapes(node: NodeProto, inputs: Sequence[Value | None]) -> list[Shape]:
+def classical_shapes(node: NodeProto, inputs: Sequence[Value | None], checks_attributes: bool) -> list[Shape]:
     """The shapes of the first outputs, None where ONNX's own will do. Raises GraphError for a wrong size."""
     rule = _RULES.get(node.op_type)
-    return rule(_Node(node, inputs)) if rule and inputs else []
+    return rule(_Node(node, inputs, checks_attributes)) if rule and inputs else []
 
 
 def _scaler(node: _Node) -> list[Shape]:
@@ -173,7 +175,7 @@ def _extractor(node: _Node) -> list[Shape]:
 def _vectorizer(node: _Node) -> list[Shape]:
     widths = node.get("inputdimensions")
     node.expect("inputdimensions", len(node.inputs), because="one for each input")
-    for value, width in zip(node.inputs, widths, strict=True):
+    for value, width in zip(node.inputs, widths, strict=False):
         shape = shape_of(value.type)
         if (found := _product(shape and (shape[1:] or shape))) not in (None, width):
             node.refuse(

@@ -17,7 +17,12 @@ from opserve.graph.values import Value
 
 
 def with_sizes(
-    operator: Operator, node: NodeProto, inputs: Sequence[Value | None], inferred: list[TypeProto]
+    operator: Operator,
+    node: NodeProto,
+    inputs: Sequence[Value | None],
+    inferred: list[TypeProto],
+    *,
+    checks_attributes: bool = True,
 ) -> list[TypeProto]:
     """The `inferred` types of a node's outputs, completed. Raises GraphError for sizes that do not fit."""
     if operator.domain == "" and (check := _CHECKS.get(operator.name)):
@@ -28,7 +33,7 @@ def with_sizes(
     if operator.domain != ML_DOMAIN:
         return inferred
     completed, constrained = list(inferred), constrained_outputs(operator, inputs, len(inferred))
-    for position, shape in enumerate(classical_shapes(node, inputs)[: len(inferred)]):
+    for position, shape in enumerate(classical_shapes(node, inputs, checks_attributes)[: len(inferred)]):
         datatype = element_type(inferred[position]) or element_type(constrained[position])
         if datatype and shape is not None:
             completed[position] = helper.make_tensor_type_proto(datatype, shape)
@@ -62,6 +67,18 @@ def _conv(node: NodeProto, inputs: list[Value], _: TypeProto) -> str | None:
     return None
 
 
+def _einsum(node: NodeProto, inputs: list[Value], _: TypeProto) -> str | None:
+    equation = next((each.s for each in node.attribute if each.name == "equation"), b"")
+    terms = equation.decode(errors="replace").replace(" ", "").partition("->")[0].split(",")
+    sizes: dict[str, int] = {}
+    for term, value in zip(terms, inputs, strict=False):
+        (first, _dots, last), shape = term.partition("..."), shape_of(value.type) or ()
+        for letter, size in (*zip(first, shape, strict=False), *zip(last[::-1], shape[::-1], strict=False)):
+            if isinstance(size, int) and size != 1 and sizes.setdefault(letter, size) != size:
+                return f"the axis {letter} is both {sizes[letter]} and {size}"
+    return None
+
+
 def _gather(node: NodeProto, inputs: list[Value], _: TypeProto) -> str | None:
     shape, indices = shape_of(inputs[0].type), inputs[1].data
     size = shape[_number(node, "axis", 0) % len(shape)] if shape else None
@@ -83,6 +100,7 @@ def _reshape(_: NodeProto, inputs: list[Value], output: TypeProto) -> str | None
 
 _CHECKS: dict[str, Callable[[NodeProto, list[Value], TypeProto], str | None]] = {
     "Conv": _conv,
+    "Einsum": _einsum,
     "Gather": _gather,
     "Gemm": _gemm,
     "LayerNormalization": _scaled,

@@ -85,7 +85,10 @@ def checks_warnings(checked: Checked) -> list[Problem]:
     sentences += map(describe_difference, checked["differences"][:_LISTED])
     if (worst := checked["worst"]) and worst["error"]:
         sentences.append(f"The worst error is {describe_error(worst)}.")
-    sentences.append("Correct the export, or allow more with --rtol, --atol or --min-agreement.")
+    if all("message" in difference for difference in checked["differences"]):
+        sentences.append("Make the checks fit the model's inputs and outputs, or correct the export.")
+    else:
+        sentences.append("Correct the export, or allow more with --rtol, --atol or --min-agreement.")
     return [Problem("warning", "checks_failed", " ".join(sentences))]
 
 

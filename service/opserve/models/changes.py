@@ -42,7 +42,7 @@ class Published(NamedTuple):
 
 class Changes:
     def __init__(self, registry: Registry) -> None:
-        self.reload_ops = OpReloader(registry).reload
+        self.ops = OpReloader(registry)
         self._registry = registry
         self._supervisor = registry.supervisor
         self._watcher, self._reconciler = registry.watcher, registry.reconciler
@@ -89,9 +89,9 @@ class Changes:
     ) -> Published:
         """Stores and serves the model in `folder`. The worker that validates it goes on to serve it."""
         settings = await self.settings_for(name)
-        async with self._slots:
-            loaded, findings = await try_model(self._supervisor, folder / MODEL_FILE, settings, terms)
-        async with contextlib.AsyncExitStack() as turn:
+        async with self.ops.held_off(), contextlib.AsyncExitStack() as turn:
+            async with self._slots:
+                loaded, findings = await try_model(self._supervisor, folder / MODEL_FILE, settings, terms)
             with discarded_on_error(loaded):
                 model = await turn.enter_async_context(self._current(name))
                 self.check_name(name)
@@ -120,7 +120,7 @@ class Changes:
         ModelSettings.parse(
             {k: v for k, v in changes.items() if v is not None or k not in ModelSettings.model_fields}
         )
-        async with self._current(name) as model:
+        async with self.ops.held_off(), self._current(name) as model:
             if model is None and not before_upload:
                 raise unknown_model(name, "GET /models lists them, and ?before_upload=true takes a new name")
             if model is None:

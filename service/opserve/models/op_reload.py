@@ -1,8 +1,9 @@
 """Reads the user's ops again in the server, and switches to them if no model would suffer."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
 from opserve.errors import InvalidModel, OpserveError, Problem, Unavailable, invalid_model
@@ -21,11 +22,25 @@ class OpReloader:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._turn = asyncio.Lock()
+        self._changes: set[asyncio.Event] = set()
+
+    @contextlib.asynccontextmanager
+    async def held_off(self) -> AsyncIterator[None]:
+        """For a change to a model, which a reload must see either whole or not at all."""
+        async with self._turn:
+            self._changes.add(done := asyncio.Event())
+        try:
+            yield
+        finally:
+            self._changes.remove(done)
+            done.set()
 
     async def reload(self) -> dict[str, Any]:
         """Returns once the versions that use the ops serve from new workers."""
         registry, supervisor = self._registry, self._registry.supervisor
         async with self._turn:
+            for done in list(self._changes):
+                await done.wait()
             before = supervisor.ops
             try:
                 async with supervisor.forks.candidate(registry.settings.load_timeout_s) as candidate:
@@ -38,7 +53,7 @@ class OpReloader:
                 message = f"The ops were not reloaded, and the old ones keep serving. {error.message}"
                 raise InvalidModel(message, code="reload_refused", problems=error.problems) from None
             log.info("The ops were reloaded.")
-            users = [version for version in registry.all_versions() if version.has_old_ops]
+            users = {version: version.runner for version in registry.all_versions() if version.has_old_ops}
             for name in registry.reconciler.retry_all():
                 await registry.reconciler.loaded(name)
             return _describe(before, supervisor.ops, users)
@@ -83,15 +98,22 @@ async def _fault_of(version: Version, trial: Supervisor) -> str | None:
     except OpserveError:  # its files are gone or damaged, which no op is to blame for
         return None
     loaded.worker.discard()
-    known = {problem["code"] for problem in version.info.get("problems", ())}
-    return next((p.message for p in loaded.report.problems if p.code in _FAILED_RUNS - known), None)
+    # A trial that fails on made-up input as it did before says nothing against the new code.
+    known = {problem["message"] for problem in version.info.get("problems", ())}
+    failures = (each.message for each in loaded.report.problems if each.code in _FAILED_RUNS)
+    return next((message for message in failures if message not in known), None)
 
 
-def _describe(before: Sequence[UserOp], after: Sequence[UserOp], users: list[Version]) -> dict[str, Any]:
+def _describe(
+    before: Sequence[UserOp], after: Sequence[UserOp], users: Mapping[Version, object]
+) -> dict[str, Any]:
     def has_changed(op: UserOp) -> bool:
         return op not in (code_for(before, [(op.domain, op.name)]) if op.name else before)
 
     return {
         "ops": [op.to_json() | {"changed": has_changed(op)} for op in after],
-        "models": [{"name": version.name, "version": version.number} for version in users],
+        "models": [
+            {"name": version.name, "version": version.number, "switched": version.runner is not old_runner}
+            for version, old_runner in users.items()
+        ],
     }

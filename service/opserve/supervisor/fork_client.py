@@ -6,6 +6,7 @@ It imports little, so that the fork server can import the runtime while the serv
 import asyncio
 import contextlib
 import itertools
+import logging
 import os
 import pickle
 import re
@@ -27,6 +28,8 @@ _IMPOSED = {
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's threads would not survive a fork, nor fit the thread budget
 }
 _generations = itertools.count()
+
+log = logging.getLogger(__name__)
 
 
 class ForkClient:
@@ -56,7 +59,11 @@ class ForkClient:
             if self.has_ended:
                 self._socket.close()
                 self._launch()
+                before = self.ops
                 await self._greet()
+                if self.ops != before:
+                    self.generation = next(_generations)
+                    log.warning("The fork server had ended, and its successor has loaded edited ops.")
             try:
                 await self._send(b"f", descriptors)
             except OSError as error:

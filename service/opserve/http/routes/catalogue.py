@@ -27,7 +27,7 @@ async def reload_ops(server: Server, who: Admin) -> Response:
     if not who.sees_all:
         message = f"All models share the ops, and the token {who.name!r} covers only some; use one for all."
         raise Forbidden(message, code="other_models")
-    return JsonResponse(await server.changes.reload_ops())
+    return JsonResponse(await server.changes.ops.reload())
 
 
 @user.get("/ops/{name}")

@@ -1,5 +1,6 @@
 """Finds in a worker the faults that the runtime loads without a word: wrong sizes, and unused nodes."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import onnx
@@ -7,9 +8,11 @@ import onnx
 from opserve.errors import Problem
 from opserve.graph.catalogue import Catalogue
 from opserve.graph.operators import ML_DOMAIN
+from opserve.graph.outline import outline
 from opserve.graph.problems import GraphError, count
 from opserve.graph.sizes import with_sizes
-from opserve.graph.traversal import nested_nodes, subgraphs
+from opserve.graph.spec.export import without_functions
+from opserve.graph.traversal import all_nodes, nested_nodes, subgraphs
 from opserve.graph.type_inference import constant_data, infer_outputs
 from opserve.graph.values import Value
 from opserve.worker.validation.op_support import read_opsets
@@ -20,7 +23,7 @@ _MOST_WARNINGS = 20
 def size_warnings(model: onnx.ModelProto, trial_warnings: Sequence[Problem]) -> list[Problem]:
     """A model is said to fail on every input only if its sizes show that, and its trial run failed too."""
     failure = next((problem for problem in trial_warnings if problem.code == "trial_failed"), None)
-    if failure is None and all(node.domain != ML_DOMAIN for node in model.graph.node):
+    if failure is None and all(node.domain != ML_DOMAIN for node in all_nodes(model)):
         return []
     warnings = []
     for node, fault in _size_faults(model):
@@ -60,6 +63,8 @@ def _names_read(node: onnx.NodeProto) -> Iterator[str]:
 
 def _size_faults(model: onnx.ModelProto) -> Iterator[tuple[onnx.NodeProto, GraphError]]:
     """Follows shapes from the inputs alone, since those that a file declares further on may be wrong."""
+    with contextlib.suppress(GraphError):  # a function that stays a call only hides its shapes
+        model = without_functions(outline(model, "-")) if model.functions else model
     catalogue = Catalogue(read_opsets(model.opset_import))
     values = {tensor.name: _constant(tensor) for tensor in model.graph.initializer}
     values |= {port.name: Value(port.name, port.type) for port in model.graph.input}
@@ -69,9 +74,14 @@ def _size_faults(model: onnx.ModelProto) -> Iterator[tuple[onnx.NodeProto, Graph
             operator = catalogue.find(node.op_type, node.domain)
             if any(subgraphs(node)) or not all(value.type.WhichOneof("value") for value in inputs if value):
                 continue
-            types = with_sizes(
-                operator, node, inputs, infer_outputs(operator, node, inputs, catalogue.opsets)
-            )
+            inferred = infer_outputs(operator, node, inputs, catalogue.opsets)
+            try:
+                types = with_sizes(operator, node, inputs, inferred)
+            except GraphError as fault:
+                if fault.code != "attribute_size":
+                    raise
+                yield node, fault  # such a node may well run, so later ones are still checked
+                types = with_sizes(operator, node, inputs, inferred, checks_attributes=False)
         except GraphError as fault:
             yield node, fault
             continue
