@@ -67,6 +67,11 @@ def test_mirrored_photos_whose_orientation_is_too_wide_an_integer(decode, orient
     assert_allclose(decode(photo(stored, "PNG", exif((ORIENTATION, LONG, 1, bytes([orientation]))))), PIXELS)
 
 
+@pytest.mark.parametrize("tag", [(BYTE, 1, b"\3"), (UNDEFINED, 1, b"\3"), (ASCII, 2, b"3")])
+def test_an_orientation_of_the_wrong_type_still_turns(decode, tag):
+    assert_allclose(decode(photo(PIXELS[::-1, ::-1], "JPEG", exif((ORIENTATION, *tag)))), PIXELS, atol=5)
+
+
 def png(samples, bits, key=None):
     """From an array of [height, width, channels]."""
     height, width, channels = samples.shape

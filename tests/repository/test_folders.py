@@ -192,6 +192,7 @@ def mlflow_files(folder="", model="model.onnx"):
         ("iris/model/", "iris", 1),
         ("iris/artifacts/", "iris", 1),
         ("iris/3/artifacts/model/", "iris", 3),
+        ("iris/artifacts/onnx_model/", "iris", 1),
     ],
 )
 def test_an_mlflow_model_is_one_model(tmp_path, folder, name, number):

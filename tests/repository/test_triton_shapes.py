@@ -288,3 +288,15 @@ def test_a_broken_newest_version_says_how_to_serve_the_older_one(server, client)
     write_tree(server.repository, {"broken/config.pbtxt": FOUR + remedy})
     client.load_model("broken")
     assert infer(client, "broken", [[1, 1]])["y"].tolist() == [[2, 2]]
+
+
+def test_an_output_with_rows_of_its_own_is_not_shown_as_batched(server):
+    server.upload(
+        "flat", parse("(float[N, 4] x) => (float[K] y) { y = Reshape(x, all) }", all=np.int64([-1]))
+    )
+    config = server.http.get("/v2/models/flat/config").json()
+    assert (config["max_batch_size"], config["input"][0]["dims"], config["output"][0]["dims"]) == (
+        0,
+        [-1, 4],
+        [-1],
+    )

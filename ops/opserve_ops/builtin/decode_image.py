@@ -152,7 +152,8 @@ def _jpeg_reader() -> Any:
 def _turn_of(image: Any) -> str | None:
     """Only the orientation is read. Pillow's exif_transpose also writes every tag back, and fails on some."""
     try:
-        return _TURNS.get(image.getexif().get(_ORIENTATION_TAG))
+        value = image.getexif().get(_ORIENTATION_TAG, 1)  # some programs write it as a byte, or as text
+        return _TURNS.get(value[0] if isinstance(value, bytes) else int(value))
     except Exception:  # damaged EXIF raises many kinds, and a viewer would show the pixels as they are
         return None
 

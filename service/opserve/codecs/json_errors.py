@@ -10,7 +10,7 @@ _FENCE = ("a Markdown code fence", "keep only the JSON between the lines of ```"
 _TRAILING_COMMA = ("a comma before a closing bracket", "remove it")
 # (what stands where the parser stopped, what that is, the remedy)
 _SLIPS = (
-    (r"`", *_FENCE),
+    (r"`|~~~", *_FENCE),
     (r"//|/\*|#", "a comment", "remove it, since JSON has no comments"),
     (r",\s*[\]}]", *_TRAILING_COMMA),
     (r"['\u2018\u2019\u201c\u201d]", "a single or curly quote", 'use the plain double quote (")'),

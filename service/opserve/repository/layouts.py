@@ -178,9 +178,8 @@ def _model_in(snapshot: Snapshot, folder: Path, names: Iterable[str]) -> Path | 
             # MLflow saves XGBoost's own format as model.json.
             if snapshot.is_file(path) and not (path.suffix == ".json" and _is_mlflow(snapshot, folder)):
                 return path
-    inner = (
-        folder / place / "model.onnx" for place in _MLFLOW_PLACES if _is_mlflow(snapshot, folder / place)
-    )
+    places = [*(folder / place for place in _MLFLOW_PLACES), *snapshot.children(folder / "artifacts")]
+    inner = (place / "model.onnx" for place in places if _is_mlflow(snapshot, place))
     return next(filter(snapshot.is_file, inner), None)
 
 

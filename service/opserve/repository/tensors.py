@@ -61,6 +61,7 @@ def complete_tensors(signature: Signature, config: TritonConfig | None, merges: 
         has_batch_axis = (
             bool(inputs)
             and all(_may_have_rows(port, merges) for port, _ in pairs)
+            and (merges or not any(_has_other_rows(port, signature) for port, _ in outputs))
             # Triton would refuse dims that include the batch axis here, but their meaning is plain.
             and not any(_suits(given, port) and not _suits(_batched(given), port) for port, given in pairs)
         )
@@ -103,6 +104,13 @@ def _may_have_rows(port: Port, if_unknown: bool = True) -> bool:
     if port.kind == "sequence" or (port.kind == "tensor" and port.shape is None):
         return if_unknown
     return port.kind != "map" and _sizes(port)[:1] == (-1,)
+
+
+def _has_other_rows(output: Port, signature: Signature) -> bool:
+    """Such as a detector's boxes, of which a client that trusted a batch axis would keep only the first."""
+    rows = {port.shape[0] for port in signature.inputs if port.shape and not port.optional}
+    first = output.shape[0] if output.shape and output.kind == "tensor" else None
+    return isinstance(first, str) and first not in rows and None not in rows
 
 
 def _batched(given: TritonTensor | None) -> TritonTensor | None:

@@ -55,7 +55,8 @@ def changed_output(run: Run, batch: Solo, verdict: Verdict, place: Place, alone:
     """An output of the request at `place` that the batch has changed by more than rounding.
 
     The runtime adds in another order for one row than for several. If a request gets the same answer among
-    copies of itself as among others, that order is the cause, and no other caller's data.
+    copies of itself as among others, no other caller's data is the cause. The graph check has ruled out any
+    use of the number of rows, which leaves that order.
     """
     merged = cut_outputs(verdict, batch.outputs, *place)
     name = differing_output(alone, merged)
