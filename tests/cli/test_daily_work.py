@@ -47,6 +47,7 @@ def test_a_days_work(server, run, tmp_path):
         "activate",
     ]
     run("delete", "m")
+    assert "absent.onnx" in run("upload", "m", "absent.onnx", "--json", status=2)["error"]
     assert run("show", "m", "--json", status=1)["code"] == "unknown_model"
 
 

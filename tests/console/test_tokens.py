@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.console import DOUBLE, button, choose_file, region
-from support.servers import Server
+from support.servers import Server, run_cli, wait_for
 
 API, ADMIN = "reader-7f3a", "keeper-91bc"
 
@@ -72,3 +72,21 @@ def test_an_upload_asks_for_the_admin_token_before_it_sends(page, guarded):
     answer(page, "OPSERVE_ADMIN_TOKEN", ADMIN)
     expect(region(page, "Add a model")).to_contain_text("Stored as second")
     assert len(uploads) == 1
+
+
+def test_a_named_token_of_the_wrong_role_is_asked_for_again(page, start_server, tmp_path):
+    made = {
+        role: json.loads(run_cli("token", role, "--role", role, "--json").stdout)
+        for role in ("infer", "admin")
+    }
+    (tmp_path / "tokens.toml").write_text("".join(each["entry"] for each in made.values()))
+    server = start_server("--tokens", "tokens.toml")
+    server.http.headers["authorization"] = f"Bearer {made['admin']['token']}"
+    server.http.put("/models/team/spec", json=DOUBLE, params={"note": "<i>first</i>"}).raise_for_status()
+    page.goto(f"{server.url}/ui#/models/team/details")
+    answer(page, "Enter your token", made["infer"]["token"])
+    expect(region(page, "About")).to_contain_text("<i>first</i>")
+    page.goto(f"{server.url}/ui#/models/team/timings")
+    button(page, "Reset").click()
+    answer(page, "a token with the role admin", made["admin"]["token"])
+    wait_for(lambda: "status=200 " in "".join(line for line in server.log.splitlines() if "DELETE" in line))

@@ -116,6 +116,13 @@ def test_a_spec_cannot_inline_another_teams_model(shared, method, path):
     )
 
 
+def test_a_collision_does_not_give_another_teams_name(shared):
+    body = {"content": times(2).SerializeToString(), "json": None}
+    call(shared, "root", "PUT", "/models/{name}", "SEARCH-taken", **body).raise_for_status()
+    reply = call(shared, "search", "PUT", "/models/{name}", "search-taken", **body)
+    assert (reply.status_code, "SEARCH" in reply.text) == (409, False)
+
+
 def test_roles(shared):
     def statuses(method, path, **options):
         tokens = ("app", "api", "search", "boss")

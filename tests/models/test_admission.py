@@ -79,6 +79,7 @@ def test_other_inputs_only_warn_unless_strict(server):
     reply = put(server, "renamed", lookup(10, "tokens"), strict=True)
     assert (reply.status_code, codes(reply.json(), "error")) == (422, ["example_failed", "signature_changed"])
     assert "input 'ids' is gone; input 'tokens' (INT64 [-1, 2]) is new" in reply.text
+    assert "With strict, this is refused. Nothing was stored" in reply.json()["error"]
 
     assert put(server, "renamed", lookup(10, "tokens")).status_code == 201
     assert [w["code"] for w in server.describe("renamed")["warnings"]] == [
@@ -149,6 +150,17 @@ def test_a_pinned_model_keeps_its_rollback(server):
     server.upload("pinned", times(4), pinned=False)
     server.upload("pinned", times(4))
     assert ask(server, "pinned") == (4, 4)
+
+
+def test_the_history_shows_every_move_of_the_default(server):
+    for factor in (1, 2, 3):
+        server.upload("moves", times(factor))
+    for number in (1, None):
+        server.http.patch("/models/moves/settings", json={"default_version": number}).raise_for_status()
+    server.http.delete("/models/moves/versions/3").raise_for_status()
+    events = server.http.get("/models/moves/history").json()["events"]
+    assert [event["changes"]["default_version"] for event in events] == [2, 3, 1, 3, 2, 1]
+    assert ask(server, "moves") == (2, 2)
 
 
 def test_a_version_says_where_it_came_from(start_server, tmp_path):

@@ -29,11 +29,15 @@ _COMMANDS = {
 def main() -> None:
     import typer
 
-    from opserve.cli.options import show_error, show_version
+    from opserve.cli.options import Commands, show_error, show_version
     from opserve.errors import OpserveError
 
     app = typer.Typer(
-        no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+        cls=Commands,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
     )
     app.callback()(show_version)
     for name in [name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS:

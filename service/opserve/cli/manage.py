@@ -91,7 +91,9 @@ def settings(
         raise BadRequest("before_upload is no setting; give --before-upload.")
     with Client(url, token) as client:
         model = (
-            client.configure(name, before_upload=before_upload, **wanted) if wanted else client.model(name)
+            client.configure(name, before_upload=before_upload, **wanted)
+            if wanted or before_upload
+            else client.model(name)
         )
     shown = {key: value for key, value in model["settings"].items() if key in wanted or not wanted}
     show_result(as_json, model["settings"], in_columns((key, _short(value)) for key, value in shown.items()))
@@ -178,6 +180,8 @@ def _read_change(argument: str) -> tuple[str, Any]:
     except (ValueError, RecursionError) as error:
         if is_file or text.lstrip().startswith(("{", "[")):
             raise BadRequest(explain_json_error(source, error)) from None
+        if text.lower().endswith(".json"):
+            raise BadRequest(f"To read the value from a file, write {key}=@{text}.") from None
         return key, text
 
 
@@ -198,4 +202,6 @@ def _details(event: Mapping[str, Any]) -> str:
         case "upload":
             marks = ["not activated" * (not event["changes"]), "forced" * event.get("forced", False)]
             return "; ".join(filter(None, [*marks, event.get("note")]))
+        case "delete" if event["changes"]:
+            return f"version {event['changes']['default_version']} became the default"
     return "all versions" if event["version"] is None else ""

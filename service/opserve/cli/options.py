@@ -2,14 +2,16 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from opserve.errors import OpserveError
+from opserve.errors import BadRequest, OpserveError, Unauthorized
 from opserve.system.logs import printable
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -45,6 +47,16 @@ MinAgreement = Annotated[
 ]
 
 
+class Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A script that asked for JSON gets it for a missing file too."""
+        try:
+            return super().invoke(ctx)
+        except typer.BadParameter as error:
+            show_result("--json" in sys.argv, BadRequest(error.format_message()).to_json(), [])
+            raise
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         typer.echo(f"opserve {metadata.version('opserve')}")
@@ -77,3 +89,5 @@ def show_error(error: OpserveError, *, as_json: bool = False) -> None:
     if not any(problem.message in error.message for problem in error.problems):
         typer.echo(printable(f"error: {error.message}"), err=True)
     show_problems((problem.to_json() for problem in error.problems), err=True)
+    if isinstance(error, Unauthorized):
+        typer.echo("This command sends the token in the variable OPSERVE_TOKEN.", err=True)

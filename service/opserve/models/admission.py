@@ -42,10 +42,11 @@ class Refused(InvalidModel):
     """The model loads, but may not serve. `checked` is the report on its checks, if it had any."""
 
     def __init__(self, problems: Iterable[Problem], checked: Checked | None) -> None:
-        error = invalid_model(problems)
-        super().__init__(
-            f"{error.message} Nothing was stored; --force overrides this.", problems=error.problems
-        )
+        problems = list(problems)
+        first = next(at for at, problem in enumerate(problems) if problem.severity == "error")
+        message = f"{problems[first].message} Nothing was stored; --force overrides this."
+        problems[first] = replace(problems[first], message=message)
+        super().__init__(invalid_model(problems).message, problems=problems)
         self.checked = checked
 
     def to_json(self) -> dict[str, Any]:
@@ -59,8 +60,17 @@ def judge(
     felt = _FELT_BY_CALLERS
     if checked and checked["passed"]:  # real input has shown what made-up input could not
         felt = felt - {"trial_failed"}
-    refused = set() if terms.force else {*_ALWAYS_REFUSED, *also, *(felt if terms.strict else ())}
-    return [replace(each, severity="error") if each.code in refused else each for each in warnings]
+
+    def judged(warning: Problem) -> Problem:
+        if warning.code in (*_ALWAYS_REFUSED, *also):
+            return replace(warning, severity="error")
+        if terms.strict and warning.code in felt:
+            return replace(
+                warning, severity="error", message=f"{warning.message} With strict, this is refused."
+            )
+        return warning
+
+    return list(warnings if terms.force else map(judged, warnings))
 
 
 def is_refused(problems: Iterable[Problem]) -> bool:
@@ -73,7 +83,7 @@ def signature_warnings(number: int, default: Signature, new: Signature) -> list[
     more = f", and {len(changes) - _LISTED} more" if changes[_LISTED:] else ""
     message = (
         f"The inputs or outputs differ from those of version {number}, the default: "
-        f"{'; '.join(changes[:_LISTED])}{more}. Update its callers first, or upload under another name."
+        f"{'; '.join(changes[:_LISTED])}{more}. Prepare its callers, or upload under another name."
     )
     return [Problem("warning", "signature_changed", message)]
 

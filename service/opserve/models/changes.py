@@ -32,6 +32,8 @@ from opserve.settings import ModelSettings
 from opserve.store.names import check_model_name
 from opserve.supervisor.supervisor import MODEL_FILE, Loaded
 
+_NEW_NAME = ", and --before-upload (?before_upload=true) takes a new name"
+
 
 class Published(NamedTuple):
     model: Model
@@ -122,7 +124,9 @@ class Changes:
         )
         async with self.ops.held_off(), self._current(name) as model:
             if model is None and not before_upload:
-                raise unknown_model(name, "GET /models lists them, and ?before_upload=true takes a new name")
+                raise unknown_model(
+                    name, "GET /models lists them" + _NEW_NAME * ("default_version" not in changes)
+                )
             if model is None:
                 self.check_name(name)
             await self._reconciler.loaded(name)

@@ -24,12 +24,14 @@ def events_of(entry: Entry) -> Iterator[dict[str, Any]]:
             yield event("activate", version, {"default_version": version})
         case "set":
             changes = dict(entry["settings"])
-            if (version := changes.get("default_version")) is not None:
-                yield event("activate", version, {"default_version": changes.pop("default_version")})
+            if (version := entry.get("new_default", changes.get("default_version"))) is not None:
+                changes.pop("default_version", None)
+                yield event("activate", version, {"default_version": version})
             if changes:
                 yield event("settings", None, changes)
         case "delete":
-            yield event("delete", version, {})
+            successor = entry.get("new_default")
+            yield event("delete", version, {"default_version": successor} if successor else {})
 
 
 def timestamp(seconds: float) -> str:

@@ -261,8 +261,16 @@ class Store:
     def _append(self, name: str, decide: Callable[[History], Entry | None], caller: str | None) -> History:
         def decide_for_name(now: History) -> Entry | None:
             _check_spelling(now, name)
-            entry = decide(now)
-            return entry and {**entry, "name": name, **({"caller": caller} if caller else {})}
+            if (entry := decide(now)) is None:
+                return None
+            entry = {**entry, "name": name, **({"caller": caller} if caller else {})}
+            # For the history, which would otherwise have to read the log from its start to know this.
+            if (
+                entry["action"] in ("set", "delete")
+                and (default := now.after(entry).default_version) != now.default_version
+            ):
+                entry["new_default"] = default
+            return entry
 
         history = self._model_log(name).append(decide_for_name)
         if history.sequence:  # even if nothing was appended: this may repeat a request whose server died

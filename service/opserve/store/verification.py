@@ -21,6 +21,8 @@ class Verified:
 
 
 def verify_store(location: str, cache: Path) -> Verified:
+    if Path(location).is_file():
+        raise NotFound(f"{location} is a file; give the store's folder, and unpack an archive first.")
     objects, verified = open_objects(location, cache), Verified()
     format_line = objects.read("format")
     check_format(format_line)

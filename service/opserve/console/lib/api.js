@@ -4,9 +4,9 @@ import { parseJson } from "./json.js";
 import { askForToken, storedToken, storeToken } from "./token.js";
 
 class ApiError extends Error {
-  constructor(message, status = 0, problems = []) {
+  constructor(message, status = 0, problems = [], code = null) {
     super(message);
-    Object.assign(this, { status, problems });
+    Object.assign(this, { status, problems, code });
   }
 }
 
@@ -31,23 +31,34 @@ function send(method, path, token, { body, signal, onProgress }) {
 
 async function errorOf(reply) {
   try {
-    const { error, problems } = JSON.parse(await reply.response.text());
-    if (error) return new ApiError(error, reply.status, problems);
+    const { error, problems, code } = JSON.parse(await reply.response.text());
+    if (error) return new ApiError(error, reply.status, problems, code);
   } catch {
     // Not JSON, so not from opserve.
   }
   return new ApiError(`A proxy in front of the server answered with status ${reply.status}.`, reply.status);
 }
 
+/** What to ask the user for, or null if the reply does not refuse the token. */
+async function wantedToken(reply) {
+  if (reply.status !== 401 && reply.status !== 403) return null;
+  const { message, code } = await errorOf(reply);
+  if (reply.status === 403 && code !== "wrong_role") return null;
+  const variable = message.match(/OPSERVE_\w+/)?.[0];
+  if (variable) return `the server's ${variable}`;
+  return /\badmin\b/.test(message) ? "a token with the role admin" : "your token";
+}
+
 /** Resolves to the finished XMLHttpRequest, whose response is a Blob. Asks for a token for as long as it is refused. */
 export async function request(method, path, options = {}) {
   let reply = await send(method, path, storedToken(), options);
-  for (let verdict = ""; reply.status === 401; verdict = "That token was refused. ") {
-    const variable = (await errorOf(reply)).message.match(/OPSERVE_\w+/)?.[0] ?? "token";
-    const token = await askForToken(`${verdict}Enter the server's ${variable}.`);
-    if (token === null) throw new ApiError(`This needs the server's ${variable}.`, 401);
+  let wanted = await wantedToken(reply);
+  for (let verdict = ""; wanted; verdict = "That token was refused. ") {
+    const token = await askForToken(`${verdict}Enter ${wanted}.`);
+    if (token === null) throw new ApiError(`This needs ${wanted}.`, 401);
     reply = await send(method, path, token, options);
-    if (reply.status !== 401) storeToken(token);
+    wanted = await wantedToken(reply);
+    if (!wanted) storeToken(token);
   }
   if (reply.status >= 400) throw await errorOf(reply);
   return reply;

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request
 from starlette.responses import StreamingResponse
 
-from opserve.errors import Forbidden, unknown_model
+from opserve.errors import Conflict, Forbidden, unknown_model
 from opserve.http.access import Access
 from opserve.http.identity import Identity
 from opserve.http.inference import version_number
@@ -55,6 +55,8 @@ async def _check_user(request: Request, server: Server) -> Identity:
 async def _check_admin(request: Request, server: Server) -> Identity:
     who = server.access.check_admin(dict(request.headers.raw))
     _check_model(request, who)
+    if not who.sees_all and request.method != "GET" and (name := request.path_params.get("name")):
+        _check_other_spellings(server.registry, who, name)
     return who
 
 
@@ -73,6 +75,14 @@ def _check_model(request: Request, who: Identity) -> None:
         raise unknown_model(name)
     message = f"The token {who.name!r} does not cover the name {name[:200]!r}; add it to the token's models."
     raise Forbidden(message, code="other_models")
+
+
+def _check_other_spellings(registry: Registry, who: Identity, name: str) -> None:
+    """The store's own refusal would give the name of the model that this one collides with."""
+    if name not in registry.models and any(
+        other.lower() == name.lower() and not who.sees(other) for other in registry.models
+    ):
+        raise Conflict(f"The name {name!r} is taken; use another.", code="name_collision")
 
 
 User = Annotated[Identity, Depends(_check_user)]
