@@ -1,5 +1,6 @@
 """Defines `opserve upload` and `opserve infer`, which run in the user's process and call a server."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -54,10 +55,8 @@ def upload(
     """Upload a model with its external data, or a spec, and serve it."""
     columns = TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TransferSpeedColumn()
     console = Console(stderr=True)
-    with (
-        Client(url, token) as client,
-        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar,
-    ):
+    bar = Progress(*columns, console=console, transient=True)
+    with Client(url, token) as client, bar if console.is_terminal else contextlib.nullcontext():
         task = bar.add_task("Uploading", total=None)
 
         def advance(sent: int, total: int) -> None:
