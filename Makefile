@@ -11,8 +11,9 @@ export ORT_DISABLE_TELEMETRY := 1
 run: $(VENV)/.installed
 	$(BIN)/opserve serve --models models --ops models/ops/cube.py $(ARGS)
 
+# Three at once fit on two cores, because many tests wait for a server.
 test: dev
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 # Every ONNX node test case that the bare runtime passes, through upload and HTTP.
 test-nodes: dev
