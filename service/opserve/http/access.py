@@ -10,7 +10,6 @@ from pydantic import SecretStr
 from opserve.errors import Forbidden, Unauthorized
 from opserve.http.identity import ANONYMOUS, Identity
 from opserve.http.replies import Headers
-from opserve.http.tokens import TokenFile
 from opserve.settings import ServerSettings
 
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-", b"x-real-ip", b"via")
@@ -25,7 +24,11 @@ class Access:
         self._check_host = functools.lru_cache(256)(self._check_host_name)  # a server has few names
         self._admin_token = _encoded(settings.admin_token)
         self._api_token = _encoded(settings.api_token)
-        self.token_file = TokenFile(settings.tokens) if settings.tokens else None
+        self.token_file = None
+        if settings.tokens:
+            from opserve.http.tokens import TokenFile  # most servers need not spend memory on it
+
+            self.token_file = TokenFile(settings.tokens)
         self._is_open = not (self._api_token or self.token_file)
 
     @property

@@ -10,7 +10,6 @@ from opserve.errors import BadRequest
 from opserve.http.access import Access
 from opserve.http.inference import InferenceRoutes
 from opserve.http.routes.common import Parts
-from opserve.http.tokens import POLL_SECONDS
 from opserve.inference.entry import Inference
 from opserve.models.changes import Changes
 from opserve.models.registry import Registry
@@ -18,6 +17,7 @@ from opserve.settings import ServerSettings
 from opserve.supervisor.supervisor import Supervisor
 
 _BLOCKING_THREADS = 32  # for the store and the disk; a slow upload or an outage must not hold them all
+_TOKEN_POLL_SECONDS = 0.25
 _GIL_SECONDS = 2e-4  # how long another thread may keep the event loop waiting; the default is 5 ms
 
 
@@ -35,7 +35,7 @@ async def assembled(
     await registry.open()
     try:
         if access.token_file:
-            registry.background.repeat(POLL_SECONDS, access.token_file.poll)
+            registry.background.repeat(_TOKEN_POLL_SECONDS, access.token_file.poll)
         inference = Inference(registry)
         yield Parts(registry, Changes(registry), inference, access), InferenceRoutes(inference, access)
     finally:

@@ -12,7 +12,6 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 from opserve.errors import BadRequest
 from opserve.http.identity import Identity
 
-POLL_SECONDS = 0.25
 _EMPTY_TOKEN = hashlib.sha256(b"").digest()
 
 log = logging.getLogger(__name__)

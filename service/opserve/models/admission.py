@@ -82,7 +82,7 @@ def signature_warnings(number: int, default: Signature, new: Signature) -> list[
         return []
     more = f", and {len(changes) - _LISTED} more" if changes[_LISTED:] else ""
     message = (
-        f"The inputs or outputs differ from those of version {number}, the default: "
+        f"The inputs or outputs differ from those of version {number}, the default at upload: "
         f"{'; '.join(changes[:_LISTED])}{more}. Prepare its callers, or upload under another name."
     )
     return [Problem("warning", "signature_changed", message)]
