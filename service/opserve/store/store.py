@@ -90,10 +90,8 @@ class Store:
         with self._upload(name, folder, stored) as (upload, deadline):
 
             def decide(now: History) -> Entry | None:
-                if now.twin(stored, info) not in (
-                    None,
-                    twin,
-                ):  # another writer has just stored the same files
+                # Another writer may have just stored the same files.
+                if now.twin(stored, info) not in (None, twin):
                     return _activation(now, activate)
                 if time.time() > deadline:
                     raise Unavailable("Storing the model took hours: upload it again.", code="store_too_slow")
@@ -106,7 +104,9 @@ class Store:
                     "info": info,
                 }
 
-            self._append(name, lambda now: _holding_default(now, activate), caller)
+            # Looking costs one read, and an append several requests even when it adds nothing.
+            if _holding_default(self._model_log(name).catch_up(), activate):
+                self._append(name, lambda now: _holding_default(now, activate), caller)
             history = self._append(name, decide, caller)
         return history.record(name), max(history.versions), upload in history.uploads
 
