@@ -1,6 +1,5 @@
 """Defines `opserve validate`, which runs in the user's process and starts the workers that a server would."""
 
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,10 +47,8 @@ def validate(
         for name, source in (check_files(checks) if checks else {}).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).symlink_to(source.absolute())
-        terms, reports = (
-            Terms(strict, checks=Checks(folder, rtol, atol, min_agreement) if checks else None),
-            [],
-        )
+        terms = Terms(strict, checks=Checks(folder, rtol, atol, min_agreement) if checks else None)
+        reports = []
         for each in files:
             reports.append(report := await _check(registry, each, terms))
             if not as_json:
@@ -87,7 +84,7 @@ def _files_at(path: Path) -> list[Path]:
 
 
 async def _check(registry: Registry, file: Path, terms: Terms) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(dir=registry.supervisor.scratch) as folder:
+    with registry.supervisor.temporary_folder() as folder:
         try:
             if file.suffix.lower() == ".json":
                 path = await build_in(registry, file, Path(folder), portable=False)

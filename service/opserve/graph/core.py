@@ -261,9 +261,8 @@ def declared_type(value: Value, declared: TypeProto) -> TypeProto:
     """The type of an output that states one, with the gaps filled from what was inferred."""
     agreed = reconcile(declared, value.type)
     if agreed is None and value.is_past_classical and type_string(declared) == type_string(value.type):
-        return (
-            declared  # such as [N] for a regressor's [N, 1], which runs, and which specs of format 1 may hold
-        )
+        # Such as [N] for a regressor's [N, 1], which runs, and which specs of format 1 may hold.
+        return declared
     if agreed is None:
         message = f"The output is declared as {show_type(declared)}, but is {value}: correct the declaration."
         raise GraphError("type_mismatch", message)

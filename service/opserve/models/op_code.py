@@ -1,6 +1,5 @@
 """Compares in the server the user's ops as a version records them, as they are loaded, and on disk."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from opserve.errors import Problem
 from opserve.ipc.user_ops import UserOp, code_for
 from opserve.models.wanted import FolderSource, Source
+from opserve.store.disk import describe
 
 Recorded = Sequence[Mapping[str, Any]]  # as UserOp.to_json gave them
 
@@ -49,7 +49,6 @@ def unloaded_edits(loaded: Iterable[UserOp]) -> list[Problem]:
 
 def _sha256(path: Path) -> str | None:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return describe(path.parent, path.name).sha256
     except OSError:
         return None

@@ -170,10 +170,7 @@ class Supervisor:
             await asyncio.to_thread(_size_of, each, deep=True) for each in (path.parent, checks.folder)
         ]
         job = RunChecks(self._load_job(path, settings), checks)
-        memory = max(self._memory_for(job.model, settings, size), self.ledger.limit // 2)
-        worker, checked = await self._run_in_room(job, memory, size + more)
-        worker.discard()
-        return dict(checked)
+        return dict(await self._do(job, size + more, memory=self._memory_for(job.model, settings, size)))
 
     async def copy(self, source: Path, folder: Path) -> Path:
         await self._do(
@@ -244,8 +241,11 @@ class Supervisor:
         worker.keep_instances(report.plan.instances)
         return Loaded(worker, report, settings, generation)
 
-    async def _do(self, job: Job, size: int = 0, resolver: Resolver | None = None) -> Any:
-        worker, result = await self._run_in_room(job, max(self.ledger.limit // 2, 512 << 20), size, resolver)
+    async def _do(
+        self, job: Job, size: int = 0, resolver: Resolver | None = None, *, memory: int = 512 << 20
+    ) -> Any:
+        """Its worker may use `memory`, or half of the server's if that is more."""
+        worker, result = await self._run_in_room(job, max(self.ledger.limit // 2, memory), size, resolver)
         worker.discard()
         return result
 

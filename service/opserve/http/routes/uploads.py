@@ -1,10 +1,9 @@
 """Has the server's routes that upload, validate and build models."""
 
 import asyncio
-from collections.abc import Awaitable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from fastapi import Depends, Query, Request
 from starlette.responses import Response
@@ -16,7 +15,6 @@ from opserve.http.replies import JsonResponse
 from opserve.http.routes.common import Admin, Parts, Scratch, Server, admin_routes, download, json_body
 from opserve.ipc.messages import Checks
 from opserve.models.admission import ATOL, RTOL, Refused, Terms
-from opserve.models.changes import Published
 from opserve.supervisor.supervisor import MODEL_FILE
 from opserve.system.limits import MAX_SPEC_BYTES
 from opserve.system.threads import in_thread
@@ -47,6 +45,7 @@ _UPLOAD_ADVICE = {
     ),
 }
 
+_CHECKS = "checks"  # the folder for them, in a request's scratch folder
 _LONGEST_NOTE = 1000
 _SPEC_REMEDY = "upload large weights as an .onnx file"
 
@@ -63,60 +62,57 @@ async def _terms(
     atol: _Bound = ATOL,
     min_agreement: Annotated[float, Query(ge=0, le=1, description="The share of rows that must hold.")] = 1,
 ) -> Terms:
-    return Terms(strict, checks=Checks(scratch / "checks", rtol, atol, min_agreement))
+    return Terms(strict, checks=Checks(scratch / _CHECKS, rtol, atol, min_agreement))
 
 
 _Terms = Annotated[Terms, Depends(_terms)]
 
 
+class _Upload(NamedTuple):
+    terms: Terms
+    caller: str
+    activate: bool
+    note: str | None
+
+
+async def _upload(
+    who: Admin, terms: _Terms, activate: bool = True, force: bool = False, note: _Note = None
+) -> _Upload:
+    return _Upload(replace(terms, force=force), who.name, activate, note)
+
+
+_Asked = Annotated[_Upload, Depends(_upload)]
+
+
 @admin.put("/models/{name}", status_code=201, openapi_extra=_MODEL_BODY)
 async def upload_model(
-    server: Server,
-    who: Admin,
-    request: Request,
-    name: str,
-    terms: _Terms,
-    activate: bool = True,
-    force: bool = False,
-    note: _Note = None,
+    server: Server, request: Request, name: str, scratch: Scratch, upload: _Asked
 ) -> Response:
     """201 once the new version is stored and serving; 200 if it equals the newest one."""
     server.changes.check_name(name)
     async with in_thread(server.registry.store.staging) as folder:
-        terms = await _save(server, request, folder, replace(terms, force=force))
-        return await _reply(
-            server.changes.publish(name, folder, terms, who.name, activate=activate, note=note)
-        )
+        await save_model(request, folder, scratch / _CHECKS, _upload_limit(server))
+        return await _publish(server, name, folder, upload)
 
 
 @admin.put("/models/{name}/spec", status_code=201, openapi_extra=_SPEC_BODY)
 async def upload_spec(
-    server: Server,
-    who: Admin,
-    request: Request,
-    name: str,
-    scratch: Scratch,
-    terms: _Terms,
-    activate: bool = True,
-    force: bool = False,
-    note: _Note = None,
+    server: Server, who: Admin, request: Request, name: str, scratch: Scratch, upload: _Asked
 ) -> Response:
     """Builds a spec, and serves it like an upload. Beside `checks`, the spec is the part `model`."""
     server.changes.check_name(name)
-    spec, terms = await _save_spec(server, request, scratch, replace(terms, force=force))
+    spec = await _save_spec(server, request, scratch)
     async with in_thread(server.registry.store.staging) as folder:
         await server.changes.build(spec, folder, who.sees)
-        return await _reply(
-            server.changes.publish(name, folder, terms, who.name, activate=activate, note=note)
-        )
+        return await _publish(server, name, folder, upload)
 
 
 @admin.post("/validate", openapi_extra=_MODEL_BODY)
-async def validate_model(server: Server, request: Request, terms: _Terms) -> Response:
+async def validate_model(server: Server, request: Request, scratch: Scratch, terms: _Terms) -> Response:
     """Tries a model as an upload would, and stores nothing."""
     async with in_thread(server.registry.store.staging) as folder:
-        terms = await _save(server, request, folder, terms)
-        report = await server.changes.validate(folder / MODEL_FILE, terms)
+        await save_model(request, folder, scratch / _CHECKS, _upload_limit(server))
+        report = await server.changes.validate(folder / MODEL_FILE, await _as_sent(terms))
     problems = [_with_advice(Problem(**problem)).to_json() for problem in report["problems"]]
     return JsonResponse(report | {"problems": problems})
 
@@ -126,27 +122,27 @@ async def build_model(
     server: Server, who: Admin, request: Request, scratch: Scratch, portable: bool = False
 ) -> Response:
     """Gives the .onnx file of a spec. `portable` expands compiled ops into standard ones."""
-    spec, _ = await _save_spec(server, request, scratch, Terms(checks=Checks(scratch / "checks", 0, 0, 0)))
+    spec = await _save_spec(server, request, scratch)
     return await download(await server.changes.build(spec, scratch, who.sees, portable=portable))
 
 
-async def _save(
-    server: Parts, request: Request, folder: Path, terms: Terms, *, is_spec: bool = False
-) -> Terms:
-    """Gives the terms without checks, unless the body has some."""
-    assert terms.checks
-    limit = server.registry.settings.max_upload_mb << 20
-    alone = (min(MAX_SPEC_BYTES, limit), _SPEC_REMEDY) if is_spec else None
-    await save_model(request, folder, terms.checks.folder, limit, alone)
-    return terms if await asyncio.to_thread(terms.checks.folder.exists) else replace(terms, checks=None)
+def _upload_limit(server: Parts) -> int:
+    return server.registry.settings.max_upload_mb << 20
 
 
-async def _save_spec(server: Parts, request: Request, scratch: Path, terms: Terms) -> tuple[Path, Terms]:
+async def _as_sent(terms: Terms) -> Terms:
+    """Without checks, unless the body had some."""
+    has_checks = terms.checks is not None and await asyncio.to_thread(terms.checks.folder.exists)
+    return terms if has_checks else replace(terms, checks=None)
+
+
+async def _save_spec(server: Parts, request: Request, scratch: Path) -> Path:
     await asyncio.to_thread((folder := scratch / "spec").mkdir)
-    terms = await _save(server, request, folder, terms, is_spec=True)
+    limit = _upload_limit(server)
+    await save_model(request, folder, scratch / _CHECKS, limit, (min(MAX_SPEC_BYTES, limit), _SPEC_REMEDY))
     if (await asyncio.to_thread((folder / MODEL_FILE).stat)).st_size > MAX_SPEC_BYTES:
         raise TooLarge(f"The spec is larger than the limit of {MAX_SPEC_BYTES >> 20} MiB; {_SPEC_REMEDY}.")
-    return folder / MODEL_FILE, terms
+    return folder / MODEL_FILE
 
 
 def _with_advice(problem: Problem) -> Problem:
@@ -154,9 +150,12 @@ def _with_advice(problem: Problem) -> Problem:
     return replace(problem, message=f"{problem.message} {advice}") if advice else problem
 
 
-async def _reply(publishing: Awaitable[Published]) -> Response:
+async def _publish(server: Parts, name: str, folder: Path, upload: _Upload) -> Response:
+    terms = await _as_sent(upload.terms)
     try:
-        model, number, created, report = await publishing
+        model, number, created, report = await server.changes.publish(
+            name, folder, terms, upload.caller, activate=upload.activate, note=upload.note
+        )
     except InvalidModel as error:
         if error.problems and not isinstance(error, Refused):
             raise invalid_model(map(_with_advice, error.problems), error.code) from None

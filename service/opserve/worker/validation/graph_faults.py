@@ -1,6 +1,5 @@
 """Finds in a worker the faults that the runtime loads without a word: wrong sizes, and unused nodes."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 
 import onnx
@@ -63,8 +62,8 @@ def _names_read(node: onnx.NodeProto) -> Iterator[str]:
 
 def _size_faults(model: onnx.ModelProto) -> Iterator[tuple[onnx.NodeProto, GraphError]]:
     """Follows shapes from the inputs alone, since those that a file declares further on may be wrong."""
-    with contextlib.suppress(GraphError):  # a function that stays a call only hides its shapes
-        model = without_functions(outline(model, "-")) if model.functions else model
+    if model.functions:
+        model = without_functions(outline(model, "-"))
     catalogue = Catalogue(read_opsets(model.opset_import))
     values = {tensor.name: _constant(tensor) for tensor in model.graph.initializer}
     values |= {port.name: Value(port.name, port.type) for port in model.graph.input}

@@ -12,6 +12,8 @@ from opserve.codecs.interface import Interface
 from opserve.codecs.signature import Signature
 from opserve.codecs.values import Values
 from opserve.errors import OpserveError, Problem
+from opserve.graph.catalogue import STANDARD_DOMAINS
+from opserve.graph.operators import canonical_domain
 from opserve.graph.traversal import all_nodes
 from opserve.ipc.merging import Verdict
 from opserve.ipc.messages import LoadModel
@@ -54,7 +56,8 @@ def _is_plain(model: onnx.ModelProto) -> bool:
     functions = {(function.domain, function.name) for function in model.functions}
     nodes = (node for node in all_nodes(model) if (node.domain, node.op_type) not in functions)
     return all(
-        node.domain in ("", "ai.onnx", "ai.onnx.ml") and node.op_type != "DequantizeLinear" for node in nodes
+        canonical_domain(node.domain) in STANDARD_DOMAINS and node.op_type != "DequantizeLinear"
+        for node in nodes
     )
 
 
