@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from exporting.independence import requests_for, rows_are_independent
-from exporting.sources import exported, published_magika_models
+from exporting.sources import PYTORCH, exported, published_magika_models
 from harness.models import add_home_option
 from harness.servers import serving
 from harness.targets import Figure, make_parser, ratio, run_parts
@@ -44,8 +44,7 @@ def shares(source: str, files: list[Path]) -> Iterator[Figure]:
 
 
 def pytorch(options: Namespace) -> Iterator[Figure]:
-    packages = ["torch==2.13.0", "transformers==5.23.0", "onnxscript"]
-    return shares("PyTorch", exported(options.home, "pytorch", packages))
+    return shares("PyTorch", exported(options.home, "pytorch", PYTORCH))
 
 
 def keras(options: Namespace) -> Iterator[Figure]:

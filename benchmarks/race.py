@@ -6,7 +6,6 @@
 docs/performance.md has the method.
 """
 
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from racing.chart import svg
 from racing.contestants import CONTESTANTS, NATIVE, TITLES, Peer, line_up
 from racing.heats import Heat, run_heats
 from racing.launch import install
-from racing.native import LIBRARY, fault_in
+from racing.native import add_backend_option, fault_in
 from racing.search import best
 from racing.tables import NATIVE_ABSENT, markdown
 from racing.targets import all_figures
@@ -63,14 +62,8 @@ def report(heat: Heat) -> Heat:
 def parse_options() -> Namespace:
     parser = make_parser(__doc__, rounds=3, seconds=2)
     add_home_option(parser)
+    add_backend_option(parser)
     add = parser.add_argument
-    add(
-        "--triton-backend",
-        type=lambda text: Path(text).resolve(),
-        default=os.environ.get("RACE_TRITON_BACKEND") or None,
-        metavar="FOLDER",
-        help=f"holds {LIBRARY}, Triton's native ONNX back end (default: $RACE_TRITON_BACKEND)",
-    )
     add("--contestants", nargs="+", choices=CONTESTANTS, help="default: opserve, a Triton, mosec and bare")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
     add("--connections", nargs="+", type=int, choices=CONNECTIONS, default=CONNECTIONS, help="default: both")

@@ -12,16 +12,17 @@ import onnx
 
 PROGRAMS = Path(__file__).with_name("programs")
 PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
+PYTORCH = ("torch==2.13.0", "transformers==5.23.0", "onnxscript")
 MAGIKA_RELEASES = ("0.5.1", "0.6.1", "1.0.3")
 
 
-def exported(home: Path, name: str, requirements: Sequence[str]) -> list[Path]:
+def exported(home: Path, name: str, requirements: Sequence[str], environment: str = "") -> list[Path]:
     """Runs the exporter's program, which skips the models that are there already."""
-    environment, folder = home / "venvs" / f"export_{name}", home / "exports" / name
-    python = environment / "bin" / "python"
+    venv, folder = home / "venvs" / f"export_{environment or name}", home / "exports" / name
+    python = venv / "bin" / "python"
     folder.mkdir(parents=True, exist_ok=True)
     if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     subprocess.run([python, *PIP, "install", *requirements], check=True)
     with folder.with_suffix(".log").open("wb") as log:
         if subprocess.run(

@@ -50,6 +50,8 @@ def verify(url: str, traffic: Traffic, home: Path, workload: Workload) -> None:
             replies = list(pool.map(lambda request: request.send(client), requests))
         except httpx.HTTPError as error:
             raise ContestantError(f"A request to {url} failed: {error}") from error
+    if not workload.is_checked:
+        return
     for reply, expected in zip(replies, right_answers(home, workload), strict=True):
         found = outputs_of(reply)
         if found.keys() != expected.keys() or not all(agree(found[name], expected[name]) for name in found):

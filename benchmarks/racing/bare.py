@@ -11,6 +11,7 @@ from onnxruntime import InferenceSession, SessionOptions
 
 from harness.models import Feed, model_file
 from harness.samples import Sample
+from opserve_ops import library_path
 from racing.workloads import Workload
 
 Batch = tuple[InferenceSession, Feed]
@@ -19,6 +20,7 @@ Batch = tuple[InferenceSession, Feed]
 def open_sessions(home: Path, workload: Workload, threads: int) -> dict[str, InferenceSession]:
     options = SessionOptions()
     options.intra_op_num_threads = threads
+    options.register_custom_ops_library(library_path())  # for an optimised model
     return {
         model: InferenceSession(model_file(home, model), options, ["CPUExecutionProvider"])
         for model in workload.models

@@ -1,6 +1,8 @@
 """The check on a folder that is said to hold Triton's native ONNX back end."""
 
+import argparse
 import ctypes
+import os
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,6 +13,16 @@ class ApiBase(ctypes.Structure):
     """ONNX Runtime's OrtApiBase."""
 
     _fields_ = (("get_api", ctypes.c_void_p), ("get_version", ctypes.CFUNCTYPE(ctypes.c_char_p)))
+
+
+def add_backend_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--triton-backend",
+        type=lambda text: Path(text).resolve(),
+        default=os.environ.get("RACE_TRITON_BACKEND") or None,
+        metavar="FOLDER",
+        help=f"holds {LIBRARY}, Triton's native ONNX back end (default: $RACE_TRITON_BACKEND)",
+    )
 
 
 def release_of(runtime: Path) -> str:

@@ -24,6 +24,7 @@ class Workload:
     nested_lists: bool = False  # opserve is called on its own route
     different: int = 4096  # sets of values, which are sent in turn
     slow: bool = False  # under load, a reply may take seconds
+    is_checked: bool = True  # its answers are compared with the bare runtime's
 
     def calls(self, count: int) -> Iterator[tuple[str, Feed]]:
         """A model and a row for it. Every contestant gets the same ones in the same order."""

@@ -11,6 +11,7 @@ _COMMANDS = {
     "ops": "offline.ops",
     "upload": "remote.upload",
     "infer": "remote.infer",
+    "optimize": "optimize.optimize",
     "list": "manage.list_models",
     "show": "manage.show",
     "activate": "manage.activate",

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -154,6 +155,37 @@ class Client:
             return self._request(
                 "POST", "/build", params=query, content=body.chunks, headers=body.headers
             ).content
+
+    def optimize(
+        self,
+        name: str,
+        *,
+        precision: str = "exact",
+        examples: Iterable[Mapping[str, Any]] | None = None,
+        max_error: float | None = None,
+        min_agreement: float | None = None,
+        into: str | None = None,
+        activate: bool = False,
+        version: int | None = None,
+        progress: Callable[[str], None] | None = None,
+    ) -> dict[str, Any]:
+        """Derives a faster version. The reply's `version` is None if nothing was worth storing.
+
+        `examples` are dicts with `inputs`, as for /infer. `progress` is told what the server is doing.
+        """
+        fields: dict[str, Any] = {"precision": precision, "into": into, "activate": activate}
+        fields |= {"max_error": max_error, "min_agreement": min_agreement}
+        content = client_values.to_json(fields | {"examples": list(examples or ())}, "An example")
+        path, headers = _path(name, version) + "/optimize", {"accept": "application/x-ndjson"}
+        with self._stream("POST", path, content=content, headers=headers) as reply:
+            for line in map(json.loads, reply.iter_lines()):
+                if "progress" not in line:
+                    if (outcome := httpx.Response(line["status"], json=line["body"])).is_error:
+                        raise _error_of(outcome, self._url)
+                    return dict(line["body"])
+                if progress:
+                    progress(line["progress"])
+        raise Unavailable(f"{self._url} broke off before the outcome; see its log.", code="unreachable")
 
     def models(self) -> list[dict[str, Any]]:
         return list(self._json("GET", "/models")["models"])

@@ -30,6 +30,24 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         yield from nested_nodes(function.node)
 
 
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
+    """Its inputs, and whatever its subgraphs read."""
+    for each in nested_nodes([node]):
+        yield from each.input
+        yield from (port.name for graph in subgraphs(each) for port in graph.output)
+
+
+def used_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Those that an output needs, in the graph's order."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    wanted, used = [port.name for port in graph.output], set()
+    while wanted:
+        if (index := makers.get(wanted.pop())) is not None and index not in used:
+            used.add(index)
+            wanted += names_read(graph.node[index])
+    return [graph.node[index] for index in sorted(used)]
+
+
 def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Every tensor that the runtime may load."""
     yield from _held_tensors([model.graph])

@@ -21,7 +21,17 @@ from opserve.errors import BadRequest, NotFound, OpserveError, file_fault
 from opserve.http import openapi
 from opserve.http.inference import InferenceRoutes, is_inference
 from opserve.http.replies import JsonResponse, error_response, log_request, request_id_of
-from opserve.http.routes import catalogue, changes, console, metrics, models, protocol, repository, uploads
+from opserve.http.routes import (
+    catalogue,
+    changes,
+    console,
+    metrics,
+    models,
+    optimize,
+    protocol,
+    repository,
+    uploads,
+)
 from opserve.http.routes.common import Parts
 
 ROUTERS = (
@@ -29,6 +39,7 @@ ROUTERS = (
     models.admin,
     uploads.admin,
     changes.admin,
+    optimize.admin,
     catalogue.user,
     catalogue.admin,
     protocol.public,
@@ -85,7 +96,8 @@ class Gate:
         named, who = _MODEL_IN_PATH.match(path), self._access.identify(headers)
         return log_request(
             *(method, path, status, request_id, monotonic() - began),
-            changes=method in ("PUT", "PATCH", "DELETE") or (method == "POST" and path.endswith("load")),
+            changes=method in ("PUT", "PATCH", "DELETE")
+            or (method == "POST" and path.endswith(("load", "/optimize"))),
             code=code,
             model=named and named["model"],
             version=named and named["version"] and int(named["version"]),

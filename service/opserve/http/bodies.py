@@ -39,7 +39,7 @@ async def read_object(request: Request, example: str, limit: int = MAX_JSON_BYTE
     return parsed
 
 
-async def _save_body(request: Request, path: Path, limit: int, remedy: str) -> None:
+async def save_body(request: Request, path: Path, limit: int, remedy: str) -> None:
     async with in_thread(lambda: path.open("wb")) as file:
         async for chunk in _chunks(request, limit, remedy):
             await asyncio.to_thread(file.write, chunk)
@@ -56,7 +56,7 @@ async def save_model(
     remedy = "raise --max-upload-mb"
     media_type, options = parse_options_header(request.headers.get("content-type"))
     if media_type != b"multipart/form-data":
-        return await _save_body(request, folder / MODEL_FILE, *(alone or (limit, remedy)))
+        return await save_body(request, folder / MODEL_FILE, *(alone or (limit, remedy)))
     parts = _Parts(folder, checks)
     try:
         parser = MultipartParser(options.get(b"boundary", b""), parts.callbacks())

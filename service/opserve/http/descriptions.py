@@ -84,6 +84,8 @@ def _provenance(version: Version | None) -> dict[str, Any]:
         "sha256": hashes.pop(MODEL_FILE, None),
         "data_sha256": hashes,
         "note": stored.get("note"),
+        "derived_from": stored.get("derived_from"),
+        "optimization": stored.get("optimization"),
         "metadata": info.get("metadata", {}),
         "custom_ops": stored.get("custom_ops", info.get("custom_ops", [])),
         "warnings": warnings + [change.to_json() for change in (version.op_changes if version else ())],

@@ -233,6 +233,8 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         ),
         "checks_failed": _at("warning", "error", means="Too many rows differ from the expected answers."),
         "invalid_checks": _at(400, means="A file of expected answers is empty or malformed."),
+        "examples_needed": _at(400, means="[Optimising](optimize.md) needs real inputs, or more of them."),
+        "invalid_examples": _at(400, "error", means="An example for optimising does not fit the model."),
         "signature_changed": _at(
             "warning", "error", means="The inputs or outputs differ from the default version's."
         ),

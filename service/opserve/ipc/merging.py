@@ -9,6 +9,8 @@ import numpy as np
 from opserve.codecs._compiled import cut_rows, row_key
 from opserve.codecs.values import Array, Values
 
+DEFAULT_MASK = "attention_mask"
+
 # Where a request lies in a batch: its first row, the row after its last, and its length if padded, else 0.
 Place = tuple[int, int, int]
 Join = Callable[[list[Array]], Any]

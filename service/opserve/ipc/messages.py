@@ -129,6 +129,27 @@ class RunChecks:
 
 
 @dataclass(frozen=True)
+class SplitExamples:
+    """Writes the `examples` of a JSON body to a file, one a line, if it has any. Gives the other fields."""
+
+    body: Path
+    examples: Path
+
+
+@dataclass(frozen=True)
+class Optimize:
+    """Writes a faster model into `folder` if it finds one, and gives a report in JSON's types."""
+
+    model: LoadModel
+    folder: Path
+    examples: Path | None
+    precision: Literal["exact", "int8"]
+    max_error: float
+    min_agreement: float
+    labelled: tuple[str, ...]  # the outputs that have labels
+
+
+@dataclass(frozen=True)
 class CopyModel:
     """Copies a model and its external data into a folder."""
 
@@ -168,7 +189,18 @@ class DescribeSpecs:
     """Gives the JSON Schema of a spec."""
 
 
-Job = LoadModel | RunChecks | CopyModel | BuildSpec | ExportSpec | DrawModel | ListOps | DescribeSpecs
+Job = (
+    LoadModel
+    | RunChecks
+    | SplitExamples
+    | Optimize
+    | CopyModel
+    | BuildSpec
+    | ExportSpec
+    | DrawModel
+    | ListOps
+    | DescribeSpecs
+)
 
 
 @dataclass(frozen=True)
@@ -207,6 +239,13 @@ class TrialsBegin:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """A long job says what it is doing, and gets its time anew."""
+
+    doing: str
+
+
+@dataclass(frozen=True)
 class StopRun:
     instance: int
     number: int
@@ -240,7 +279,7 @@ ToWorker = (
     | RestartSampling
     | Verdict
 )
-ToServer = Started | FindModel | TrialsBegin | Done | OpserveError | RunProfile | Verdict
+ToServer = Started | FindModel | TrialsBegin | Progress | Done | OpserveError | RunProfile | Verdict
 
 
 class RunBatch(NamedTuple):

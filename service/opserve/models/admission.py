@@ -36,6 +36,7 @@ class Terms:
     strict: bool = False
     force: bool = False
     checks: Checks | None = None
+    allowed: tuple[str, ...] = ()  # the codes of warnings that even `strict` lets pass
 
 
 class Refused(InvalidModel):
@@ -57,7 +58,7 @@ def judge(
     warnings: Iterable[Problem], terms: Terms, checked: Checked | None, also: Collection[str] = ()
 ) -> list[Problem]:
     """The same findings, with those that refuse the model as errors. `also` has further such codes."""
-    felt = _FELT_BY_CALLERS
+    felt = _FELT_BY_CALLERS.difference(terms.allowed)
     if checked and checked["passed"]:  # real input has shown what made-up input could not
         felt = felt - {"trial_failed"}
 

@@ -31,6 +31,7 @@ from opserve.models.wanted import stored_settings
 from opserve.settings import ModelSettings
 from opserve.store.names import check_model_name
 from opserve.supervisor.supervisor import MODEL_FILE, Loaded
+from opserve.system.threads import to_the_end
 
 _NEW_NAME = ", and --before-upload (?before_upload=true) takes a new name"
 
@@ -87,9 +88,19 @@ class Changes:
         return ModelSettings.parse(stored_settings(self._watcher.records.get(name)))
 
     async def publish(
-        self, name: str, folder: Path, terms: Terms, caller: str, *, activate: bool, note: str | None = None
+        self,
+        name: str,
+        folder: Path,
+        terms: Terms,
+        caller: str,
+        *,
+        activate: bool,
+        facts: Mapping[str, Any] = {},
     ) -> Published:
-        """Stores and serves the model in `folder`. The worker that validates it goes on to serve it."""
+        """Stores and serves the model in `folder`. The worker that validates it goes on to serve it.
+
+        `facts` are kept with the version. Once storing has begun, cancelling no longer stops it.
+        """
         settings = await self.settings_for(name)
         async with self.ops.held_off(), contextlib.AsyncExitStack() as turn:
             async with self._slots:
@@ -103,16 +114,9 @@ class Changes:
                 terms = replace(terms, strict=terms.strict or (await self.settings_for(name)).strict)
                 if is_refused(problems := findings.judged(terms)):
                     raise Refused(problems, findings.checked)
-                given = {"note": note, "forced": is_refused(findings.judged(replace(terms, force=False)))}
-                info = findings.to_store() | {key: value for key, value in given.items() if value}
-                add = partial(self._registry.store.add_version, activate=activate, caller=caller)
-                record, number, created = await asyncio.to_thread(
-                    add, name, folder, loaded.report.files, info
-                )
-            self._watcher.note(record)
-            self._reconciler.offer(name, record.versions[number], loaded)
-            self._reconciler.set_mode(name, Mode.RESIDENT)
-            await self._reconciler.loaded(name)
+            given = {**facts, "forced": is_refused(findings.judged(replace(terms, force=False)))}
+            info = findings.to_store() | {key: value for key, value in given.items() if value}
+            number, created = await to_the_end(self._store(name, folder, loaded, info, activate, caller))
         return Published(await self._registry.model(name), number, created, findings.to_json(terms))
 
     async def change_settings(
@@ -171,6 +175,18 @@ class Changes:
         await self._registry.model(name)
         self._reconciler.set_mode(name, Mode.UNLOADED)
         await self._reconciler.routed(name)
+
+    async def _store(
+        self, name: str, folder: Path, loaded: Loaded, info: dict[str, Any], activate: bool, caller: str
+    ) -> tuple[int, bool]:
+        add = partial(self._registry.store.add_version, activate=activate, caller=caller)
+        with discarded_on_error(loaded):
+            record, number, created = await asyncio.to_thread(add, name, folder, loaded.report.files, info)
+        self._watcher.note(record)
+        self._reconciler.offer(name, record.versions[number], loaded)
+        self._reconciler.set_mode(name, Mode.RESIDENT)
+        await self._reconciler.loaded(name)
+        return number, created
 
     def _lock(self, name: str) -> asyncio.Lock:
         """Changes to one name take turns, so that each is tried with the settings that it will meet."""

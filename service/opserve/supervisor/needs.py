@@ -8,7 +8,17 @@ import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opserve.ipc.messages import BuildSpec, CopyModel, DrawModel, ExportSpec, Job, LoadModel, RunChecks
+from opserve.ipc.messages import (
+    BuildSpec,
+    CopyModel,
+    DrawModel,
+    ExportSpec,
+    Job,
+    LoadModel,
+    Optimize,
+    RunChecks,
+    SplitExamples,
+)
 
 _KEPT = 4096  # of the needs that were measured
 
@@ -55,9 +65,11 @@ def _estimate(job: Job, size: int) -> Need:
             return BARE_WORKER.plus(2 * inside + outside, 3 * inside + 2 * outside)
         case RunChecks(model):
             return _estimate(model, size)
+        case Optimize(model):  # it holds two sessions, and the weights that it is rewriting
+            return _estimate(model, size).plus(size, 3 * size + (128 << 20))
         case CopyModel(path) | DrawModel(path):
             return BARE_WORKER.plus(2 * _size_of(path), 2 * _size_of(path))
-        case BuildSpec(path) | ExportSpec(path):
+        case BuildSpec(path) | ExportSpec(path) | SplitExamples(path):
             return BARE_WORKER.plus(_size_of(path), 8 * _size_of(path))
     return BARE_WORKER
 

@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,14 @@ from opserve.ipc.messages import (
     Job,
     ListOps,
     LoadModel,
+    Optimize,
     Plan,
+    Progress,
     RunChecks,
     Setup,
+    SplitExamples,
     Started,
+    ToWorker,
     TrialsBegin,
     ValidationReport,
 )
@@ -53,6 +58,7 @@ _STACK_BYTES = 8 << 20  # of a thread, which all count against a worker's limit 
 _NO_WORKER = "No worker could be started; see the server's log."
 
 Resolver = Callable[[str, int | None], Awaitable[Path]]
+Listener = Callable[[FindModel | Progress], Awaitable[ToWorker | None]]  # gives the answer, if one is due
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +161,7 @@ class Supervisor:
         plan: Plan | None = None,
     ) -> Loaded:
         """`path` lies in a folder of its own. Raises InvalidModel with all the model's problems."""
-        job = replace(self._load_job(path, settings), session_options=session_options, plan=plan)
+        job = replace(self.load_job(path, settings), session_options=session_options, plan=plan)
         try:
             return await self._load(job, settings)
         except _TrialEnded as first:
@@ -169,8 +175,22 @@ class Supervisor:
         size, more = [
             await asyncio.to_thread(_size_of, each, deep=True) for each in (path.parent, checks.folder)
         ]
-        job = RunChecks(self._load_job(path, settings), checks)
+        job = RunChecks(self.load_job(path, settings), checks)
         return dict(await self._do(job, size + more, memory=self._memory_for(job.model, settings, size)))
+
+    async def split_examples(self, body: Path, examples: Path) -> dict[str, Any]:
+        return dict(await self._do(SplitExamples(body, examples)))
+
+    async def optimize(
+        self, job: Optimize, settings: ModelSettings, report: Callable[[str], None]
+    ) -> dict[str, Any]:
+        async def listen(message: FindModel | Progress) -> None:
+            assert isinstance(message, Progress)
+            report(message.doing)
+
+        size = await asyncio.to_thread(_size_of, job.model.path.parent, deep=True)
+        memory = max(self._memory_for(job.model, settings, size), self.ledger.limit)
+        return dict(await self._do(job, size, listen, memory=memory))
 
     async def copy(self, source: Path, folder: Path) -> Path:
         await self._do(
@@ -188,7 +208,7 @@ class Supervisor:
         checks_sizes: bool = True,
     ) -> Path:
         job = BuildSpec(spec, folder / MODEL_FILE, portable, self._settings.allow_kernels, checks_sizes)
-        await self._do(job, resolver=resolver)
+        await self._do(job, listener=partial(_find_model, resolver))
         return job.output
 
     async def export(self, model: Path, output: Path) -> None:
@@ -209,7 +229,7 @@ class Supervisor:
             self._descriptions[job] = self.generation, await self._do(job)
         return self._descriptions[job][1]
 
-    def _load_job(self, path: Path, settings: ModelSettings) -> LoadModel:
+    def load_job(self, path: Path, settings: ModelSettings) -> LoadModel:
         return LoadModel(
             path,
             self._settings.threads,
@@ -242,15 +262,15 @@ class Supervisor:
         return Loaded(worker, report, settings, generation)
 
     async def _do(
-        self, job: Job, size: int = 0, resolver: Resolver | None = None, *, memory: int = 512 << 20
+        self, job: Job, size: int = 0, listener: Listener | None = None, *, memory: int = 512 << 20
     ) -> Any:
         """Its worker may use `memory`, or half of the server's if that is more."""
-        worker, result = await self._run_in_room(job, max(self.ledger.limit // 2, memory), size, resolver)
+        worker, result = await self._run_in_room(job, max(self.ledger.limit // 2, memory), size, listener)
         worker.discard()
         return result
 
     async def _run_in_room(
-        self, job: Job, memory: int, size: int, resolver: Resolver | None = None
+        self, job: Job, memory: int, size: int, listener: Listener | None = None
     ) -> tuple[Worker, Any]:
         """A job that outgrows its room starts again with twice as much, until that is more than there is."""
         need, instances = await asyncio.to_thread(self._needs.of, job, size), 0
@@ -264,7 +284,7 @@ class Supervisor:
                 ):
                     with self.ledger.watching(claim, worker):
                         assignment = Assignment(job, memory, worker.scratch)
-                        result = await self._run_job(worker, claim, assignment, size, resolver)
+                        result = await self._run_job(worker, claim, assignment, size, listener)
                     if instances:
                         await self.ledger.settle(claim, worker)
                         self._needs.note(job, Need(0, max(claim.peak, BARE_WORKER.least)))
@@ -298,7 +318,7 @@ class Supervisor:
             raise
 
     async def _run_job(
-        self, worker: Worker, claim: Claim, assignment: Assignment, size: int, resolver: Resolver | None
+        self, worker: Worker, claim: Claim, assignment: Assignment, size: int, listener: Listener | None
     ) -> Any:
         seconds, in_trials = self._settings.load_timeout_s + size / _SLOWEST_BYTES_A_SECOND, False
         worker.send(assignment)
@@ -310,8 +330,11 @@ class Supervisor:
                     elif isinstance(message, TrialsBegin):
                         seconds, in_trials = seconds * _TRIAL_SHARE, True
                         limit.reschedule(asyncio.get_running_loop().time() + seconds)
-                    elif isinstance(message, FindModel) and resolver:
-                        worker.send(await _outcome(resolver(message.name, message.version)))
+                    elif isinstance(message, FindModel | Progress) and listener:
+                        if answer := await listener(message):
+                            worker.send(answer)
+                        else:
+                            limit.reschedule(asyncio.get_running_loop().time() + seconds)
         except TimeoutError:
             remedy = "look for an endless Loop, or raise --load-timeout-s"
             raise _ended(in_trials, "timeout", f"did not finish in {seconds:.3g} s; {remedy}") from None
@@ -344,9 +367,10 @@ def _ended(in_trials: bool, how: str, what: str) -> InvalidModel:
     return _TrialEnded(message, problems=[Problem("error", f"trial_{how}", message)])
 
 
-async def _outcome(work: Awaitable[Path]) -> FoundModel | OpserveError:
+async def _find_model(resolver: Resolver, message: FindModel | Progress) -> FoundModel | OpserveError:
+    assert isinstance(message, FindModel)
     try:
-        return FoundModel(await work)
+        return FoundModel(await resolver(message.name, message.version))
     except OpserveError as error:
         return error
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -18,3 +18,13 @@ async def in_thread(make: Callable[[], contextlib.AbstractContextManager[T]]) ->
         yield entered
     finally:
         await asyncio.shield(asyncio.to_thread(stack.__exit__, *sys.exc_info()))
+
+
+async def to_the_end(work: Awaitable[T]) -> T:
+    """Puts off a cancellation until the work is done, since a thread of it cannot be stopped half way."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise

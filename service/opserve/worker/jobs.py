@@ -33,7 +33,10 @@ from opserve.ipc.messages import (
     Job,
     ListOps,
     LoadModel,
+    Optimize,
+    Progress,
     RunChecks,
+    SplitExamples,
     Started,
 )
 from opserve.system.limits import MAX_SPEC_BYTES
@@ -85,6 +88,14 @@ def _do(job: Job, scratch: Path, channel: Channel) -> Any:
             from opserve.worker.answers.report import run_checks  # few workers need it
 
             return run_checks(job, scratch)
+        case SplitExamples():
+            from opserve.worker.optimizing.request import split_examples
+
+            return split_examples(job)
+        case Optimize():
+            from opserve.worker.optimizing.search import optimize  # it brings the runtime's tools, and SymPy
+
+            return optimize(job, scratch, lambda doing: channel.send(Progress(doing)))
         case CopyModel(source, folder):
             snapshot(source, folder)
         case BuildSpec():

@@ -11,6 +11,7 @@ from opserve.batching.rules.reshaping import reshaped
 from opserve.batching.sizes import Mixing, Size, as_number, product
 from opserve.batching.step import MICROSOFT, Step, rule_for
 from opserve.batching.values import AbstractValue, Shape, broadcast
+from opserve_ops.declarations import OPSERVE_DOMAIN
 
 # The others first subtract something from the zeros that a mask has left.
 _PLAIN_PRODUCTS = {"FusedGemm", "FusedMatMul", "Gemm", "MatMul", "TransposeMatMul"}
@@ -44,6 +45,11 @@ def _multiply_quantised(step: Step, right: int, parameters: range, bias: int | N
 
 def _multiply_by_packed_weights(step: Step) -> AbstractValue:
     return AbstractValue(_product(step, step.data(0).dims, (step.attribute("K"), step.attribute("N"))))
+
+
+def _multiply_by_row_scales(step: Step) -> AbstractValue:
+    """Int8MatMul, wherever the batch lies among its leading axes."""
+    return AbstractValue(_product(step, step.data(0).dims, (*step.fixed(1).dims, *step.fixed(3).dims)))
 
 
 def _mix_experts(step: Step) -> AbstractValue:
@@ -100,6 +106,7 @@ RULES = {
         "MatMulIntegerToFloat", partial(_multiply_quantised, right=1, parameters=range(2, 5, 2)), MICROSOFT
     ),
     **rule_for("MatMulBnb4 MatMulNBits", _multiply_by_packed_weights, MICROSOFT),
+    **rule_for("Int8MatMul", _multiply_by_row_scales, OPSERVE_DOMAIN),
     **rule_for("MoE QMoE", _mix_experts, MICROSOFT),
     **rule_for("CDist", _distances, MICROSOFT),
     **rule_for("Einsum", _einsum),

@@ -39,7 +39,16 @@ _FAMILIES = (
 _RULES: dict[OpKey, Rule] = {key: rule for family in _FAMILIES for key, rule in family.RULES.items()}
 
 # These fill the padded positions again, so the mask must be applied anew before they are summed.
-MASK_SPENDING_OPS = {"Attention", "Einsum", "FusedMatMul", "Gemm", "MatMul", "MultiHeadAttention"}
+MASK_SPENDING_OPS = {
+    "Attention",
+    "Einsum",
+    "FusedMatMul",
+    "Gemm",
+    "Int8MatMul",
+    "MatMul",
+    "MatMulInteger",
+    "MultiHeadAttention",
+}
 
 
 def rules_for(model: onnx.ModelProto) -> dict[OpKey, Rule]:

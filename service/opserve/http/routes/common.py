@@ -16,6 +16,7 @@ from opserve.http.inference import version_number
 from opserve.inference.entry import Inference
 from opserve.models.changes import Changes
 from opserve.models.drawings import Drawings
+from opserve.models.optimizing import Optimizer
 from opserve.models.registry import Registry
 from opserve.system.threads import in_thread
 
@@ -28,6 +29,9 @@ class Parts:
     access: Access
     is_stopping: Callable[[], bool] = lambda: False
     drawings: Drawings = field(default_factory=Drawings)
+
+    def __post_init__(self) -> None:
+        self.optimizer = Optimizer(self.registry, self.changes)
 
 
 async def _parts(request: Request) -> Parts:
@@ -56,7 +60,7 @@ async def _check_admin(request: Request, server: Server) -> Identity:
     who = server.access.check_admin(dict(request.headers.raw))
     _check_model(request, who)
     if not who.sees_all and request.method != "GET" and (name := request.path_params.get("name")):
-        _check_other_spellings(server.registry, who, name)
+        check_target(server.registry, who, name)
     return who
 
 
@@ -73,12 +77,19 @@ def _check_model(request: Request, who: Identity) -> None:
         return
     if request.method == "GET":
         raise unknown_model(name)
+    raise _not_covered(who, name)
+
+
+def _not_covered(who: Identity, name: str) -> Forbidden:
     message = f"The token {who.name!r} does not cover the name {name[:200]!r}; add it to the token's models."
-    raise Forbidden(message, code="other_models")
+    return Forbidden(message, code="other_models")
 
 
-def _check_other_spellings(registry: Registry, who: Identity, name: str) -> None:
-    """The store's own refusal would give the name of the model that this one collides with."""
+def check_target(registry: Registry, who: Identity, name: str) -> None:
+    """Whether the caller may store something under this name."""
+    if not who.sees(name):
+        raise _not_covered(who, name)
+    # The store's own refusal would give the name of the model that this one collides with.
     if name not in registry.models and any(
         other.lower() == name.lower() and not who.sees(other) for other in registry.models
     ):

@@ -154,7 +154,7 @@ async def _publish(server: Parts, name: str, folder: Path, upload: _Upload) -> R
     terms = await _as_sent(upload.terms)
     try:
         model, number, created, report = await server.changes.publish(
-            name, folder, terms, upload.caller, activate=upload.activate, note=upload.note
+            name, folder, terms, upload.caller, activate=upload.activate, facts={"note": upload.note}
         )
     except InvalidModel as error:
         if error.problems and not isinstance(error, Refused):

@@ -8,20 +8,19 @@ import numpy as np
 
 from opserve.codecs.signature import Signature
 from opserve.codecs.values import Values
-from opserve.ipc.merging import Padding, Verdict
+from opserve.ipc.merging import DEFAULT_MASK, Padding, Verdict
 from opserve.ipc.messages import LoadModel
 from opserve.worker.probes.solos import fault_when_merged, successes
 from opserve.worker.session import Session
 from opserve.worker.validation.samples import DEFAULT_LENGTH, Sampler
 
-_DEFAULT_MASK = "attention_mask"
 _LENGTHS = (DEFAULT_LENGTH - 3, DEFAULT_LENGTH + 3, 2 * DEFAULT_LENGTH)
 _ROWS = 2
 
 
 class PaddingProbe:
     def __init__(self, job: LoadModel, session: Session, signature: Signature) -> None:
-        self._mask = "" if job.padding_mask is False else job.padding_mask or _DEFAULT_MASK
+        self._mask = "" if job.padding_mask is False else job.padding_mask or DEFAULT_MASK
         self._session = session
         shapes = {port.name: port.shape or () for port in signature.inputs}
         self._of_any_length = {n for n, s in shapes.items() if len(s) > 1 and type(s[1]) is not int}

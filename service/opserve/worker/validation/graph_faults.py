@@ -11,7 +11,7 @@ from opserve.graph.outline import outline
 from opserve.graph.problems import GraphError, count
 from opserve.graph.sizes import with_sizes
 from opserve.graph.spec.export import without_functions
-from opserve.graph.traversal import all_nodes, nested_nodes, subgraphs
+from opserve.graph.traversal import all_nodes, subgraphs, used_nodes
 from opserve.graph.type_inference import constant_data, infer_outputs
 from opserve.graph.values import Value
 from opserve.worker.validation.op_support import read_opsets
@@ -36,14 +36,9 @@ def size_warnings(model: onnx.ModelProto, trial_warnings: Sequence[Problem]) -> 
 
 
 def unused_node_warnings(graph: onnx.GraphProto) -> list[Problem]:
-    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
-    wanted, used = [port.name for port in graph.output], set()
-    while wanted:
-        if (index := makers.get(wanted.pop())) is not None and index not in used:
-            used.add(index)
-            wanted += _names_read(graph.node[index])
+    used = {node.name for node in used_nodes(graph)}
     # Exporters leave constants behind, which is no sign of a mistake.
-    unused = [node for at, node in enumerate(graph.node) if at not in used and node.op_type != "Constant"]
+    unused = [node for node in graph.node if node.name not in used and node.op_type != "Constant"]
     if not unused:
         return []
     first, others = unused[0], f", like {count(len(unused) - 1, 'other node')}" if unused[1:] else ""
@@ -52,12 +47,6 @@ def unused_node_warnings(graph: onnx.GraphProto) -> list[Problem]:
         "check that the next node reads the right value, or remove it."
     )
     return [Problem("warning", "unused_node", message, first.name, first.op_type)]
-
-
-def _names_read(node: onnx.NodeProto) -> Iterator[str]:
-    for each in nested_nodes([node]):
-        yield from each.input
-        yield from (port.name for graph in subgraphs(each) for port in graph.output)
 
 
 def _size_faults(model: onnx.ModelProto) -> Iterator[tuple[onnx.NodeProto, GraphError]]:
