@@ -4,8 +4,10 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(shell find CMakeLists.txt ops service -name CMakeLists.txt -o -name '*.cpp' -o -name '*.h')
 
 export ORT_DISABLE_TELEMETRY := 1
+# The tests start hundreds of servers, and each would compile the whole source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-nodes test-slow test-deploy race benchmarks lint docs dev clean
+.PHONY: run test test-nodes test-slow test-deploy race race-optimized benchmarks lint docs dev clean
 
 # Serves models/. Give flags in ARGS, as in `make run ARGS="--port 9000"`.
 run: $(VENV)/.installed
@@ -31,6 +33,10 @@ test-deploy: dev
 # Give flags in ARGS, as in `make race ARGS="--workloads mlp"`.
 race: dev
 	$(BIN)/python benchmarks/race.py $(ARGS)
+
+# Needs RACE_TRITON_BACKEND, and PyTorch for one export.
+race-optimized: dev
+	$(BIN)/python benchmarks/optimized.py $(ARGS)
 
 # Runs them all, and fails if any missed a target.
 benchmarks: dev

@@ -229,3 +229,8 @@ def test_a_faulty_file_is_refused_with_its_cause(tmp_path, content, said):
 def test_a_server_does_not_start_without_its_file(tmp_path):
     result = run_cli("serve", "--port", 0, "--tokens", "absent.toml", cwd=tmp_path, timeout=60)
     assert (result.returncode, "absent.toml cannot be read" in result.stderr) == (1, True)
+
+
+def test_a_team_cannot_optimise_into_another_teams_name(shared):
+    reply = call(shared, "search", "POST", "/models/{name}/optimize", "search-a", json={"into": SECRET})
+    assert (reply.status_code, reply.json()["code"]) == (403, "other_models")

@@ -148,6 +148,49 @@ def test_softmax_top_k(library, seed, leading, classes, k, odd, spread, tied):
         assert_array_equal(indices, standard[1])
 
 
+def int8_layer(rng, steps):
+    """Int8MatMul's constants for a matrix of integers, packed one by one."""
+    width, columns = steps.shape
+    weights = rng.integers(0, 256, (-(-columns // 32), -(-width // 4), 32, 4), np.uint8)  # padding is ignored
+    for (row, column), step in np.ndenumerate(steps):
+        weights[column // 32, row // 4, column % 32, row % 4] = step + 128
+    return np.ones(width, np.float32), weights, floats(rng, columns), floats(rng, columns)
+
+
+@given(
+    seeds, st.lists(st.integers(0, 10), min_size=1, max_size=2), st.integers(1, 70), lengths, st.booleans()
+)
+@example(0, [1100], 130, 70, False)
+def test_int8_mat_mul(library, seed, leading, width, columns, is_extreme):
+    """Rows of whole steps lose nothing. The extreme ones would saturate a sum of two products in 16 bits."""
+    rng = np.random.default_rng(seed)
+    draw = rng.choice if is_extreme else lambda ends, shape: rng.integers(*ends, shape, endpoint=True)
+    steps, x = draw((-128, 127), (width, columns)), draw((-127, 127), (*leading, width))
+    x[..., 0] = 127
+    _, weights, scales, bias = int8_layer(rng, steps)
+    gains, sizes = 2.0 ** rng.integers(-3, 3, width), 2.0 ** rng.integers(-9, 9, (*leading, 1))
+    arrays = (x * sizes / gains).astype("f4"), gains.astype("f4"), weights, scales, bias
+    expected = x @ steps * sizes * scales + bias
+    assert_allclose(run(library, "Int8MatMul", *arrays)[0], expected, rtol=1e-5, atol=1e-5)
+    if expected.size:
+        assert_allclose(run_portable("Int8MatMul", *arrays)[0], expected, rtol=1e-5, atol=1e-5)
+
+
+def test_no_row_changes_a_bit_of_another_in_int8(library):
+    rng = np.random.default_rng(0)
+    x, steps = floats(rng, (21, 50)), rng.integers(-127, 128, (50, 40))
+    x[0, 3], x[1, 4], x[2], x[3], x[4] = np.nan, -np.inf, 0, 1e30 * x[3], 1e-42
+    _, _, scales, bias = layer = int8_layer(rng, steps)
+    [together] = run(library, "Int8MatMul", x, *layer)
+    assert_array_equal(
+        together, np.concatenate([run(library, "Int8MatMul", row[None], *layer)[0] for row in x])
+    )
+    assert not np.isfinite(together[:2]).any()
+    assert_array_equal(together[2], bias)
+    exact = x[3:].astype("f8") @ steps * scales + bias
+    assert (np.linalg.norm(together[3:] - exact, axis=1) < 0.02 * np.linalg.norm(exact, axis=1)).all()
+
+
 def zeros(*shape, dtype="f4"):
     return np.zeros(shape, dtype)
 
@@ -157,6 +200,24 @@ def zeros(*shape, dtype="f4"):
     [
         ("AddVectors", [zeros(2, 3), zeros(3)], {}, r"equal shapes, but have \[2, 3\] and \[3\]"),
         ("AddVectors", [zeros(2, 3), zeros(3, 2)], {}, "equal shapes"),
+        (
+            "Int8MatMul",
+            [zeros(2, 3), zeros(4), zeros(1, 1, 32, 4, dtype="u1"), zeros(2), zeros(2)],
+            {},
+            "x must be",
+        ),
+        (
+            "Int8MatMul",
+            [zeros(2, 4), zeros(4), zeros(1, 1, 32, 4, dtype="u1"), zeros(2), zeros(3)],
+            {},
+            "and bias",
+        ),
+        (
+            "Int8MatMul",
+            [zeros(2, 5), zeros(5), zeros(1, 1, 32, 4, dtype="u1"), zeros(2), zeros(2)],
+            {},
+            r"be \[1, 2, 32, 4\]",
+        ),
         ("MeanPool", [zeros(2, 3, 4), zeros(2, 4)], {}, r"they are \[2, 3, 4\] and \[2, 4\]"),
         ("MeanPool", [zeros(2, 3), zeros(2, 3)], {}, "embeddings must be"),
         ("ImageNormalize", [zeros(1, 3, 8, 8, dtype="u1")], {}, r"height, width, 3\].* is \[1, 3, 8, 8\]"),

@@ -1,8 +1,5 @@
 """Fuses attention, layer normalisation and GELU with the runtime's own optimiser. Runs in a worker."""
 
-from onnxruntime.transformers import optimizer
-from onnxruntime.transformers.fusion_options import FusionOptions
-
 from opserve.optimize.editor import Editor
 
 _ATTENTION = ("MultiHeadAttention",)
@@ -21,6 +18,10 @@ def fuse_layers(editor: Editor) -> bool:
 def _fuse(editor: Editor, wanted: tuple[str, ...]) -> bool:
     if not editor.nodes("MatMul"):
         return False
+    # These take a second to import, with SymPy.
+    from onnxruntime.transformers import optimizer
+    from onnxruntime.transformers.fusion_options import FusionOptions
+
     options = FusionOptions("bert")
     options.enable_attention = wanted is _ATTENTION
     options.enable_skip_layer_norm = options.enable_bias_gelu = wanted is _LAYERS

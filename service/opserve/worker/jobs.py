@@ -93,7 +93,7 @@ def _do(job: Job, scratch: Path, channel: Channel) -> Any:
 
             return split_examples(job)
         case Optimize():
-            from opserve.worker.optimizing.search import optimize  # it brings the runtime's tools, and SymPy
+            from opserve.worker.optimizing.search import optimize  # it brings the runtime's tools
 
             return optimize(job, scratch, lambda doing: channel.send(Progress(doing)))
         case CopyModel(source, folder):

@@ -165,6 +165,10 @@ def _multiply_by_packed_weights(g):
     return g.call(x, g.codes(5, 1, 4 * bits), g.single(5), bits=bits, accuracy_level=g.either(0, 4), **sizes)
 
 
+def _multiply_by_row_scales(g):
+    return g.call(g.single(*g.dims(1, 3), 7), g.single(7), g.codes(1, 2, 32, 4), g.single(5), g.single(5))
+
+
 def _mix_experts(g):
     x = g.single(*g.dims(1, 2), 16)
     routes = g.add("MatMul", g.add("Reshape", x, [-1, 16]), g.single(16, 3))
@@ -233,6 +237,7 @@ GENERATORS = {
     **rule_for("CDist", lambda g: g.call(g.real(*"mk"), g.real(*"nk"), metric="sqeuclidean"), MICROSOFT),
     **rule_for("MoE QMoE", _mix_experts, MICROSOFT),
     **rule_for("Einsum", _einsum),
+    **rule_for("Int8MatMul", _multiply_by_row_scales, "ai.opserve"),
     **rule_for("MeanPool", _mean_pool, "ai.opserve"),
     **rule_for("SoftmaxTopK", lambda g: g.call(g.single(*g.dims()), k=1, outputs=2), "ai.opserve"),
 }
