@@ -20,7 +20,7 @@ COPY ops ops
 COPY service service
 # Pinned, because another runtime may round, fuse or refuse a stored model differently after a rebuild.
 ARG ONNXRUNTIME_VERSION=1.32.0
-RUN pip install '.[image,text]' "onnxruntime==$ONNXRUNTIME_VERSION" \
+RUN pip install '.[hub]' "onnxruntime==$ONNXRUNTIME_VERSION" \
     && pip uninstall --yes setuptools \
     && find /opt/opserve/lib/*/site-packages/numpy -name tests -prune -exec rm -r {} +
 ARG OPENCL_DRIVER=

@@ -12,9 +12,10 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import sklearn.datasets
-import tokenizers
 from huggingface_hub import hf_hub_download
 from PIL import Image
+
+from opserve_ops.tokenizing import TextEncoder
 
 _PHOTOS = "astronaut.png chelsea.png coffee.png motorcycle_left.png rocket.jpg camera.png coins.png brick.png"
 _MEAN, _DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
@@ -37,11 +38,7 @@ def sentences() -> list[str]:
 def token_ids() -> list[np.ndarray]:
     """Of each sentence as one row, in BERT's vocabulary."""
     file = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
-    tokenizer = tokenizers.Tokenizer.from_str(file.read_text()).compile()
-    return [
-        np.array([tokenizer.encode(text, padding=None, truncation=None).ids], np.int64)
-        for text in sentences()
-    ]
+    return [np.array([row.ids], np.int64) for row in TextEncoder(file.read_text(), 512).encode(sentences())]
 
 
 @functools.cache

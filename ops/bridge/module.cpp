@@ -91,6 +91,7 @@ extern "C" [[gnu::visibility("default")]] OrtStatus* RegisterCustomOps(OrtSessio
 
 PYBIND11_MODULE(_bridge, module) {
   py::class_<Outputs>(module, "Outputs")
+      .def("count", &Outputs::count)
       .def("allocate", &Outputs::allocate)
       .def("write_strings", &Outputs::write_strings);
   py::class_<Domain, std::unique_ptr<Domain, py::nodelete>>(module, "Domain")

@@ -98,6 +98,12 @@ class PythonKernel final : public Kernel {
 
 }  // namespace
 
+size_t Outputs::count() const {
+  size_t given;
+  check(ort::KernelContext_GetOutputCount(context, &given));
+  return given;
+}
+
 py::array Outputs::allocate(size_t index, const Shape& shape) const {
   return view_of(as_output(allocate_output(context, index, shape)));
 }

@@ -14,6 +14,7 @@ namespace py = pybind11;
 struct Outputs {
   OrtKernelContext* context;
 
+  size_t count() const;  // of the node, which may leave optional outputs off the end
   py::array allocate(size_t index, const Shape& shape) const;
   void write_strings(size_t index, const Shape& shape, const std::vector<std::string_view>& items) const;
 };

@@ -86,7 +86,7 @@ def op(
 
     Args:
         inputs: For each input a datatype, a list of datatypes, or `{"datatype", "shape", "like"}`.
-        outputs: For each output a datatype, or `{"datatype", "shape", "like"}`.
+        outputs: For each output a datatype, or `{"datatype", "shape", "like", "optional"}`.
         rowwise: Row i of each output depends only on row i of the inputs, so requests may be merged.
         name: The op's name, if not the function's.
         domain: The op's ONNX domain.
@@ -102,7 +102,7 @@ def op(
                 domain=domain,
                 doc=inspect.cleandoc(implementation.__doc__ or ""),
                 inputs=parsed,
-                outputs=layouts.parse_outputs(outputs, parsed),
+                outputs=_parse_outputs(outputs, parsed),
                 attributes=_parse_attributes(implementation),
                 rowwise=rowwise,
                 implementation=implementation,
@@ -134,6 +134,17 @@ def _parse_inputs(implementation: Any, declared: Sequence[Any]) -> tuple[Paramet
         dataclasses.replace(declared, optional=p.default is None)
         for declared, p in zip(parsed, positional, strict=True)
     )
+
+
+def _parse_outputs(declared: Any, inputs: Sequence[Parameter]) -> tuple[Parameter, ...]:
+    if not isinstance(declared, list | tuple):
+        return layouts.parse_outputs(declared, inputs)  # which refuses it
+    plain = [dict(each) if isinstance(each, Mapping) else each for each in declared]
+    optional = [isinstance(each, dict) and bool(each.pop("optional", False)) for each in plain]
+    if optional != sorted(optional) or any(optional[:1]):
+        raise OpError("only its last outputs may be optional, and never the first")
+    outputs = zip(layouts.parse_outputs(plain, inputs), optional, strict=True)
+    return tuple(dataclasses.replace(output, optional=is_optional) for output, is_optional in outputs)
 
 
 def _parse_attributes(implementation: Any) -> tuple[Attribute, ...]:
@@ -191,6 +202,8 @@ class _PythonNode:
         if len(results) != len(shapes):
             raise OpError(f"it returned {len(results)} results, but declares {len(shapes)} outputs")
         for index, declared in enumerate(self._op.outputs):
+            if declared.optional and index >= outputs.count():
+                break
             like = declared.type_like
             dtype = DATATYPES[declared.datatypes[0]].numpy if like is None else inputs[like].dtype
             result = _check_result(results[index], declared.name, dtype, shapes[index])

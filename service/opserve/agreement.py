@@ -93,7 +93,7 @@ def _count(tally: _Tally, old: Array, new: Array, is_labelled: bool) -> None:
         errors = _errors(old, new) if is_comparable else np.full(rows, _ALL_WRONG)
         tally.errors = (tally.errors or 0) + float(errors.sum())
         tally.worst = max(tally.worst or 0, float(errors.max()))
-    if is_float and (not is_labelled or old.ndim < 2 or not old.size):
+    if is_float and (not is_labelled or old.ndim < 2 or old.shape[-1] < 2 or not old.size):
         return
     if is_float and is_comparable:
         old, new = old.argmax(axis=-1), new.argmax(axis=-1)

@@ -86,6 +86,7 @@ async def _serving(settings: ServerSettings) -> AsyncIterator[dict[str, Gate]]:
     with contextlib.closing(Supervisor(settings, ForkClient())) as supervisor:
         # Every request has come through a proxy, so none counts as local.
         async with assembled(settings, supervisor, bound_address="0.0.0.0") as (parts, routes):
+            await parts.pulling
             while not parts.registry.ready:  # Ray sends requests as soon as this yields
                 await asyncio.sleep(0.05)
             yield {"gate": Gate(parts, routes)}

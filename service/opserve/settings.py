@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import orjson
 from pydantic import (
@@ -24,6 +24,8 @@ from opserve.system.machine import usable_cores, usable_memory
 
 DEFAULT_PORT = 8000
 MAX_INSTANCES = 64
+
+Fields = TypeVar("Fields", bound=BaseModel)
 
 
 def _split_on_commas(value: Any) -> Any:
@@ -48,6 +50,10 @@ class ServerSettings(BaseModel):
     )
     model_name: str | None = Field(
         default=None, description="The name for a --models folder that is itself one model."
+    )
+    pull: Annotated[list[str], _Several] = Field(
+        default=[],
+        description="A model on the Hugging Face hub, to pull unless the store has it. Repeatable.",
     )
     ops: Annotated[list[str], _Several] = Field(
         default=[], description="A Python file, module or shared library of custom ops. Repeatable."
@@ -211,3 +217,20 @@ class ModelSettings(BaseModel):
         """Whether a worker that was started with `other` serves these settings too."""
         keys = ("batching", "padding_mask", "instances", "threads", "memory_mb", "providers", "example")
         return all(getattr(self, key) == getattr(other, key) for key in keys)
+
+
+def validated(kind: type[Fields], given: Mapping[str, Any]) -> Fields:
+    """The fields of a request's body, in which null stands for the default."""
+    try:
+        return kind.model_validate({key: value for key, value in given.items() if value is not None})
+    except ValidationError as error:
+        fault = error.errors()[0]
+    field, *inner = fault["loc"]
+    if fault["type"] == "extra_forbidden":
+        raise BadRequest(
+            f"The field {str(field)[:80]!r} is unknown; the fields are {', '.join(kind.model_fields)}."
+        )
+    if fault["type"] == "missing":
+        raise BadRequest(f"The field {field!r} is missing; /docs describes the body.")
+    place = f"Item {inner[0]} of the field" if inner and isinstance(inner[0], int) else "The field"
+    raise BadRequest(f"{place} {field!r} is not valid: {fault['msg']}.")

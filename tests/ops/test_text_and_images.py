@@ -29,8 +29,12 @@ def run_example(server, script):
 
 
 def tokenize_by_hand(text, limit):
-    tokenizer = tokenizers.Tokenizer.from_file(str(minilm_file("tokenizer.json"))).compile()
-    return tokenizer.encode(text, padding=None, truncation=tokenizers.Truncation(limit)).ids
+    tokenizer = tokenizers.Tokenizer.from_file(str(minilm_file("tokenizer.json")))
+    if hasattr(tokenizer, "compile"):
+        return tokenizer.compile().encode(text, padding=None, truncation=tokenizers.Truncation(limit)).ids
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(limit)
+    return tokenizer.encode(text).ids
 
 
 def tokenize_spec(**attributes):

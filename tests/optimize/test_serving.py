@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
-from opserve import BadRequest, Client, Conflict
+from opserve import BadRequest, Client, Conflict, NotFound
 from support.holding import FAULTY_OPS
 from support.merging import GATHER
 from support.models import bare_session, minilm_file, oracle, parse
@@ -97,6 +97,7 @@ def test_a_fixed_batch_is_freed_only_if_its_rows_are_independent(server, client)
     server.upload("fixed", parse("(float[1, 2] x) => (float[1, 2] y) { y = Softmax(x) }"), strict=True)
     reply = client.optimize("fixed", activate=True)
     assert (kept(reply), reply["batching"]["enabled"]) == (["batch axis"], True)
+    assert reply["warnings"] == []
     assert_allclose(server.infer("fixed", {"x": [[0, 0], [9, 9]]})["y"], [[0.5, 0.5]] * 2)
     server.upload("mixing", parse("(float[1, 2] x) => (float[1, 2] y) { y = Softmax<axis = 0>(x) }"))
     reply = client.optimize("mixing")
@@ -274,3 +275,26 @@ def test_hanging_up_stops_the_work_and_leaves_nothing(server, accept):
     wait_for(lambda: set(server.workers()) <= before)
     wait_for(lambda: not any(path.is_file() for path in set(server.store.rglob("*")) - files))
     assert server.describe("held")["versions"] == [1]
+
+
+def test_strict_refuses_the_result_of_a_version_with_other_inputs(server):
+    server.upload("guarded", wasteful())
+    server.upload("guarded", times(2), strict=True)
+    reply = server.http.post("/models/guarded/versions/1/optimize", json={"activate": True})
+    assert (reply.status_code, reply.json()["problems"][0]["code"]) == (422, "signature_changed")
+
+
+def test_with_batching_off_a_free_axis_is_no_gain(server, client):
+    server.upload("single", parse("(float[1, 2] x) => (float[1, 2] y) { y = Relu(x) }"), batching="off")
+    assert client.optimize("single")["version"] is None
+
+
+def test_a_model_that_is_deleted_meanwhile_does_not_come_back(server, client):
+    def delete(doing):
+        if doing == "Trying dead nodes":
+            server.http.delete("/models/doomed")
+
+    server.upload("doomed", wasteful())
+    with pytest.raises(NotFound, match="was removed while it was being optimised"):
+        client.optimize("doomed", progress=delete)
+    assert server.http.get("/models/doomed").status_code == 404

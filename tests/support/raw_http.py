@@ -55,10 +55,10 @@ class Connection:
         self.close()
 
 
-def together(server, path, bodies):
+def together(server, path, bodies, **headers):
     """Sends each body on a connection of its own before it reads any reply."""
     with contextlib.ExitStack() as stack:
         connections = [stack.enter_context(Connection(server)) for _ in bodies]
         for connection, body in zip(connections, bodies, strict=True):
-            connection.send(request_bytes(path, body))
+            connection.send(request_bytes(path, body, **headers))
         return [connection.reply() for connection in connections]

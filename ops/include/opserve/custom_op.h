@@ -93,7 +93,9 @@ class CustomOp {
     table.GetInputCharacteristic = [](Handle op, size_t index) {
       return declared(op).inputs[index].optional ? ort::kOptional : ort::kRequired;
     };
-    table.GetOutputCharacteristic = [](Handle, size_t) { return ort::kRequired; };
+    table.GetOutputCharacteristic = [](Handle op, size_t index) {
+      return declared(op).outputs[index].optional ? ort::kOptional : ort::kRequired;
+    };
     table.GetInputMemoryType = [](Handle, size_t) { return ort::kDefaultMemory; };
     table.CreateKernelV2 = create_kernel;
     table.KernelComputeV2 = [](void* kernel, OrtKernelContext* context) {

@@ -16,7 +16,7 @@ struct Parameter {
   std::vector<Type> types = {};          // for an output, exactly one
   std::optional<size_t> type_like = {};  // instead of `types`: the type of that input
   std::string doc = {};
-  bool optional = false;  // only for the inputs of Python ops
+  bool optional = false;  // only for Python ops
 };
 
 using Ints = std::vector<int64_t>;

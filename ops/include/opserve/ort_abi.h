@@ -84,6 +84,7 @@ constexpr Fallible<const OrtKernelInfo*, const char*, float*> KernelInfoGetAttri
 constexpr Fallible<const OrtKernelInfo*, const char*, int64_t*> KernelInfoGetAttribute_int64{86};
 constexpr Fallible<const OrtKernelInfo*, const char*, char*, size_t*> KernelInfoGetAttribute_string{87};
 constexpr Fallible<const OrtKernelContext*, size_t*> KernelContext_GetInputCount{88};
+constexpr Fallible<const OrtKernelContext*, size_t*> KernelContext_GetOutputCount{89};
 constexpr Fallible<const OrtKernelContext*, size_t, const OrtValue**> KernelContext_GetInput{90};
 constexpr Fallible<OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**> KernelContext_GetOutput{91};
 constexpr Function<void(OrtStatus*)> ReleaseStatus{93};

@@ -3,6 +3,8 @@
 import base64
 import functools
 import io
+import math
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from opserve_ops.extras import import_extra
 from opserve_ops.python_ops import op
 
 _FILTERS = ("nearest", "bilinear", "bicubic", "lanczos")
+_CENTERINGS: dict[str, Callable[[float], int]] = {"torchvision": round, "transformers": math.floor}
+_MOST_WHOLE = 16  # times the result's area
 _JPEG_START = b"\xff\xd8\xff"
 _ORIENTATION_TAG = 0x0112
 _TURNS: dict[Any, str] = {
@@ -55,6 +59,8 @@ class DecodeImage:
         resize: Annotated[int, "The shorter side before the crop, such as 256. 0 crops the least."] = 0,
         interpolation: Annotated[str, "nearest, bilinear, bicubic or lanczos."] = "bilinear",
         max_pixels: Annotated[int, "A larger image is refused before it is decoded."] = 64_000_000,
+        stretch: Annotated[int, "1 gives up the proportions: `resize` is then both sides."] = 0,
+        convention: Annotated[str, "Whose rounding the crop follows: torchvision or transformers."] = "torchvision",
     ) -> None:
         self._pillow = import_extra("PIL.Image", "image", "DecodeImage")
         if min(height, width) < 1 or height * width > max_pixels:
@@ -63,6 +69,10 @@ class DecodeImage:
             raise OpError(f"resize must be 0, or at least height and width, but is {resize}")
         if interpolation not in _FILTERS:
             raise OpError(f"interpolation must be one of {', '.join(_FILTERS)}")
+        if convention not in _CENTERINGS:
+            raise OpError(f"convention must be one of {', '.join(_CENTERINGS)}")
+        self._stretches, self._centre = bool(stretch), _CENTERINGS[convention]
+        self._resizes_whole = convention == "transformers"
         self._size = width, height
         self._least_size = (resize, resize) if resize else self._size
         self._filter = self._pillow.Resampling[interpolation.upper()]
@@ -132,7 +142,13 @@ class DecodeImage:
         (width, height), (least_width, least_height) = self._size, self._least_size
         full_width = max(least_width, image.width * least_height // image.height)
         full_height = max(least_height, image.height * least_width // image.width)
-        left, top = round((full_width - width) / 2), round((full_height - height) / 2)
+        if self._stretches:
+            full_width, full_height = self._least_size
+        left, top = self._centre((full_width - width) / 2), self._centre((full_height - height) / 2)
+        if self._resizes_whole and full_width * full_height <= _MOST_WHOLE * width * height:
+            # Resizing a part rounds some pixels differently, which can move a probability by 0.01.
+            whole = image.resize((full_width, full_height), self._filter)
+            return whole.crop((left, top, left + width, top + height))
         box = (
             left * image.width / full_width,
             top * image.height / full_height,

@@ -10,6 +10,7 @@ _COMMANDS = {
     "build": "offline.build",
     "ops": "offline.ops",
     "upload": "remote.upload",
+    "pull": "pull.pull",
     "infer": "remote.infer",
     "optimize": "optimize.optimize",
     "list": "manage.list_models",

@@ -38,7 +38,10 @@ def _read(file: Path, signature: Signature) -> list[Example]:
     except OSError as error:
         raise BadRequest(f"{file} cannot be read ({error.strerror}); check the path.") from None
     lines = numbered_lines(text)
-    is_json = file.suffix.lower() in _JSON_ENDINGS or any(x.lstrip().startswith("{") for x in lines.values())
+    is_json = file.suffix.lower() in _JSON_ENDINGS or (
+        file.suffix.lower() != ".txt" and any(line.lstrip().startswith("{") for line in lines.values())
+    )
+    is_json |= next(iter(lines.values()), "").lstrip().startswith("{")
     if lines and not is_json and (port := _only_text_input(signature)):
         return [
             Example(f"Line {number} of {file}", {port.name: _one_row(port, line)})

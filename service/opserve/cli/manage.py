@@ -13,6 +13,7 @@ from opserve.cli.reports import describe_batching, describe_ports, in_columns
 from opserve.client import Client
 from opserve.codecs.json_errors import explain_json_error
 from opserve.codecs.json_lines import decode_text
+from opserve.codecs.tasks import ORIGIN
 from opserve.errors import BadRequest
 
 _LONGEST_VALUE = 100
@@ -45,11 +46,20 @@ def show(
     facts = [
         ("version", f"{model['version']}, {model['state']}"),
         ("versions", f"{_versions(model['versions'])}; the default is {model['default_version']}"),
-        *((key, model.get(key)) for key in ("error", "created", "sha256", "note", "producer")),
+        *((key, model.get(key)) for key in ("error", "created", "sha256", "note", "producer", "task")),
+        *(
+            (key, " ".join(str(part) for part in model[key].values() if part))
+            for key in ("origin", "derived_from")
+            if model.get(key)
+        ),
         *describe_ports(model),
         describe_batching(model),
         *(("op", f"{op['name']}  {op['file']} {op['sha256'][:12]}") for op in model.get("custom_ops", ())),
-        *(("metadata", f"{key}: {_short(value)}") for key, value in model.get("metadata", {}).items()),
+        *(
+            ("metadata", f"{key}: {_short(value)}")
+            for key, value in model.get("metadata", {}).items()
+            if key != ORIGIN
+        ),
     ]
     show_result(as_json, model, in_columns(fact for fact in facts if fact[1]))
     if not as_json:

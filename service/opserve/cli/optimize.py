@@ -14,6 +14,7 @@ from opserve.cli.options import DEFAULT_URL, Json, Name, Token, Url, Version, sh
 from opserve.cli.reports import describe_batching, in_columns
 from opserve.client import Client
 from opserve.errors import BadRequest
+from opserve.ipc.messages import NOT_FOUND
 
 _FEW_EXAMPLES = 50
 
@@ -99,8 +100,11 @@ def _describe(report: Mapping[str, Any]) -> Iterator[str]:
             step["reason"] or "",
         )
         for step in report["steps"]
+        if step["kept"] or step["reason"] != NOT_FOUND
     )
     yield from in_columns([("step", "result", "speed-up", ""), *steps])
+    if absent := [step["name"] for step in report["steps"] if step["reason"] == NOT_FOUND]:
+        yield f"The graph has nothing for: {'; '.join(absent)}."
     outputs = [
         (
             each["name"],

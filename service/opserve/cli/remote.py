@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -53,17 +54,7 @@ def upload(
     token: Token = None,
 ) -> None:
     """Upload a model with its external data, or a spec, and serve it."""
-    columns = TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TransferSpeedColumn()
-    console = Console(stderr=True)
-    bar = Progress(*columns, console=console, transient=True)
-    with Client(url, token) as client, bar if console.is_terminal else contextlib.nullcontext():
-        task = bar.add_task("Uploading", total=None)
-
-        def advance(sent: int, total: int) -> None:
-            bar.update(
-                task, completed=sent, total=total, description="Uploading" if sent < total else "Validating"
-            )
-
+    with Client(url, token) as client, upload_bar() as advance:
         served = client.upload(
             name,
             file,
@@ -78,16 +69,31 @@ def upload(
             min_agreement=min_agreement,
         )
     show_problems(served["problems"], err=True)
+    lines = [f"Checks: {describe_checks(served['checks'])}."] if checks else []
+    show_result(as_json, served, [*describe_upload(served, activate), *lines])
+
+
+@contextlib.contextmanager
+def upload_bar() -> Iterator[Callable[[int, int], None]]:
+    """Gives an upload's `progress`, which shows only on a terminal."""
+    columns = TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TransferSpeedColumn()
+    console = Console(stderr=True)
+    bar = Progress(*columns, console=console, transient=True)
+    with bar if console.is_terminal else contextlib.nullcontext():
+        task = bar.add_task("Uploading", total=None)
+        yield lambda sent, total: bar.update(
+            task, completed=sent, total=total, description="Uploading" if sent < total else "Validating"
+        )
+
+
+def describe_upload(served: dict[str, Any], activate: bool) -> list[str]:
     default = "the default" if served["version"] == served["default_version"] else "not the default"
     if activate and default != "the default" and served["settings"].get("pinned"):
         default += ", because the model is pinned"
-    lines = [
-        f"{name} version {served['version']} is serving, and is {default}.",
+    return [
+        f"{served['name']} version {served['version']} is serving, and is {default}.",
         f"Batching is {describe_batching(served)[1]}",
     ]
-    show_result(
-        as_json, served, lines + ([f"Checks: {describe_checks(served['checks'])}."] if checks else [])
-    )
 
 
 def infer(

@@ -15,7 +15,7 @@ from opserve.settings import ServerSettings
 from opserve.supervisor.fork_client import ForkClient
 from opserve.system.logs import configure_logging
 
-_METAVARS = {"models": "DIR", "ops": "PATH", "allowed_hosts": "NAME", "store": "DIR|URL"}
+_METAVARS = {"models": "DIR", "ops": "PATH", "pull": "REPO", "allowed_hosts": "NAME", "store": "DIR|URL"}
 
 
 def serve(**flags: Any) -> None:

@@ -37,10 +37,10 @@ def names_read(node: onnx.NodeProto) -> Iterator[str]:
         yield from (port.name for graph in subgraphs(each) for port in graph.output)
 
 
-def used_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """Those that an output needs, in the graph's order."""
+def used_nodes(graph: onnx.GraphProto, tensors: Iterable[str] | None = None) -> list[onnx.NodeProto]:
+    """Those that the tensors need, or by default the outputs, in the graph's order."""
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
-    wanted, used = [port.name for port in graph.output], set()
+    wanted, used = list(tensors or (port.name for port in graph.output)), set()
     while wanted:
         if (index := makers.get(wanted.pop())) is not None and index not in used:
             used.add(index)

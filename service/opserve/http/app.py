@@ -30,6 +30,7 @@ from opserve.http.routes import (
     optimize,
     protocol,
     repository,
+    tasks,
     uploads,
 )
 from opserve.http.routes.common import Parts
@@ -42,6 +43,7 @@ ROUTERS = (
     optimize.admin,
     catalogue.user,
     catalogue.admin,
+    tasks.user,
     protocol.public,
     protocol.user,
     repository.admin,
@@ -134,8 +136,8 @@ def create_api(parts: Parts) -> FastAPI:
     return api
 
 
-async def _expected(_: Request, error: OpserveError) -> Response:
-    return error_response(error)
+async def _expected(request: Request, error: OpserveError) -> Response:
+    return error_response(error, as_openai=request.scope["path"] == "/v1/embeddings")
 
 
 async def _failed_disk(_: Request, error: OSError) -> Response:

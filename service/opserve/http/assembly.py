@@ -37,6 +37,11 @@ async def assembled(
         if access.token_file:
             registry.background.repeat(_TOKEN_POLL_SECONDS, access.token_file.poll)
         inference = Inference(registry)
-        yield Parts(registry, Changes(registry), inference, access), InferenceRoutes(inference, access)
+        parts = Parts(registry, Changes(registry), inference, access)
+        try:
+            yield parts, InferenceRoutes(inference, access)
+        finally:
+            parts.pulling.cancel()
+            await asyncio.wait([parts.pulling])
     finally:
         await registry.close()

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from opserve.codecs.compression import Expander, request_encoding
 from opserve.codecs.json_errors import explain_json_error
 from opserve.errors import BadRequest, TooLarge
+from opserve.inference.budget import SMALL_BYTES
 from opserve.store.names import check_file_name
 from opserve.supervisor.supervisor import MODEL_FILE
 from opserve.system.threads import in_thread
@@ -29,13 +30,18 @@ async def read_object(request: Request, example: str, limit: int = MAX_JSON_BYTE
     if not body.strip():
         return {}
     try:
-        parsed = await asyncio.to_thread(json.loads, body, parse_constant=str)
-        json.dumps(parsed, ensure_ascii=False).encode()  # a lone surrogate could not be stored
+        parsed = _parse(body) if len(body) <= SMALL_BYTES else await asyncio.to_thread(_parse, body)
     except (ValueError, RecursionError) as error:
         message = await asyncio.to_thread(explain_json_error, "The body", error)
         raise BadRequest(message, code="invalid_json") from None
     if not isinstance(parsed, dict):
         raise BadRequest(f"The body must be a JSON object such as {example}.", code="invalid_json")
+    return parsed
+
+
+def _parse(body: bytes) -> Any:
+    parsed = json.loads(body, parse_constant=str)
+    json.dumps(parsed, ensure_ascii=False).encode()  # a lone surrogate could not be stored
     return parsed
 
 

@@ -27,6 +27,7 @@ from opserve.inference.budget import SMALL_BYTES
 from opserve.inference.request import Request
 
 _JOINED_BYTES = 16 << 10  # a shorter body is cheaper to copy than to write by itself
+_LATE_SECONDS = 1  # a client that stops sending this late, in the middle of its reply, has hung up
 # What is answered even when all connections are taken, so that a busy server is not taken for a broken one.
 _PROBE = re.compile(rb"/(|v2/health/[^/]+|v2/models/[^/]+(/versions/[^/]+)?/ready|v1/models/[^/]+)")
 
@@ -73,6 +74,8 @@ class Connection(TimeoutProtocol):
     def eof_received(self) -> bool:  # type: ignore[override]
         """True keeps the connection open for the reply. Pipelined requests are read before the end is."""
         if not self.owes_reply:
+            return False
+        if self.cycle.response_started and monotonic() > self._handed_over_at + _LATE_SECONDS:
             return False
         self.cycle.keep_alive = False
         self.head.clear()  # of a further request, which will never be whole

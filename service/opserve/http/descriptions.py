@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from opserve.codecs.tasks import task_of
 from opserve.inference.statistics import STAGES
 from opserve.models.model import Model
 from opserve.models.states import State
@@ -58,6 +59,8 @@ def describe_model(model: Model, version: Version | None, *, brief: bool = False
         "state": state_of(model, version),
         "error": error_of(model, version),
         "source": "folder" if model.in_folder else "store",
+        "task": task_of(version.signature) if version else None,
+        "origin": version and version.origin,
         "inputs": info.get("inputs", []),
         "outputs": info.get("outputs", []),
         "settings": settings | {"default_version": default},
@@ -90,6 +93,11 @@ def _provenance(version: Version | None) -> dict[str, Any]:
         "custom_ops": stored.get("custom_ops", info.get("custom_ops", [])),
         "warnings": warnings + [change.to_json() for change in (version.op_changes if version else ())],
     }
+
+
+def openai_model(model: Model) -> dict[str, Any]:
+    created = model.default and model.default.files.created
+    return {"id": model.name, "object": "model", "created": int(created or 0), "owned_by": "opserve"}
 
 
 def oip_metadata(model: Model, version: Version) -> dict[str, Any]:

@@ -43,11 +43,29 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
             means="The request uses a Triton feature that opserve lacks, such as shared memory or sequence "
             "batching.",
         ),
+        "wrong_task": _at(400, means="The model's inputs or outputs do not fit [this route](hub.md#tasks)."),
+        "text_too_long": _at(
+            400, means="A text has more tokens than the model takes, and `truncate` is false."
+        ),
+        "cancelled": _at(400, means="The caller hung up, so only the log shows it."),
         "unknown_route": _at(404, means="There is no such route."),
         "wrong_method": _at(405, means="The route does not take this method."),
         "too_large": _at(
             413, "error", means="A request, a reply, a model or a spec is over a [limit](security.md#limits)."
         ),
+    },
+    "Pulling": {
+        "unknown_repository": _at(
+            "client", "start-up", means="There is no such folder, repository or revision."
+        ),
+        "gated_repository": _at(
+            "client", "start-up", means="The hub wants the model's terms accepted, and a token."
+        ),
+        "hub_unreachable": _at("client", "start-up", means="The hub did not answer."),
+        "unfit_repository": _at(
+            "client", "start-up", means="Its files lack something, or need a step that is not supported."
+        ),
+        "missing_extra": _at("client", "start-up", means="An optional part of opserve is not installed."),
     },
     "Access": {
         "unauthorized": _at(401, means="The token is missing or wrong."),
@@ -297,7 +315,7 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
     "The store": {
         "store_read_only": _at(403, means="The server may not write to its store."),
         "corrupt_file": _at(500, "error", means="A stored file or log entry is missing or damaged."),
-        "disk_full": _at(503, means="The store's disk is full."),
+        "disk_full": _at(503, "client", means="The store's disk is full, or that of a pull."),
         "store_unavailable": _at(503, means="The store cannot be reached or used."),
         "store_format": _at(
             503, means="The store, or a model in it, was written in a format that this release does not know."

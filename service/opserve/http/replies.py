@@ -35,8 +35,13 @@ def error_parts(error: OpserveError) -> tuple[int, dict[str, str], bytes]:
     return status, _EXTRA_HEADERS.get(status, {}), json.dumps(error.to_json()).encode()
 
 
-def error_response(error: OpserveError) -> Response:
+def error_response(error: OpserveError, *, as_openai: bool = False) -> Response:
+    """In OpenAI's format, `error` is an object and not a sentence."""
     status, headers, body = error_parts(error)
+    if as_openai:
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        inner = {"message": error.message, "type": kind, "param": None, "code": error.code}
+        body = json.dumps(error.to_json() | {"error": inner}).encode()
     return Response(body, status, headers, JsonResponse.media_type)
 
 

@@ -92,7 +92,14 @@ async def _serve(settings: ServerSettings, supervisor: Supervisor) -> None:
         gc.freeze()  # a full collection would otherwise walk every imported module, in some request's time
         gc.set_threshold(20_000)  # requests in flight would set it off, and they make no cycles
         keep_date()
+
+        def stop_unless_pulled(_: object) -> None:
+            server.should_exit |= not parts.registry.watcher.has_pulled.is_set()
+
+        parts.pulling.add_done_callback(stop_unless_pulled)
         await server.serve([listener])
+        if parts.pulling.done():
+            await parts.pulling  # which raises if it failed
 
 
 def _most_connections(settings: ServerSettings) -> int:

@@ -11,11 +11,13 @@ from opserve.codecs.values import Allocate, Values
 from opserve.errors import OpserveError
 from opserve.inference.entry import Inference
 from opserve.inference.request import Request
+from opserve.ipc.messages import Tokens
 
 
 class Answer(NamedTuple):
     version: int
     outputs: Values
+    tokens: Tokens | None
 
 
 async def infer(
@@ -27,11 +29,12 @@ async def infer(
     outputs: Sequence[str] = (),
     timeout: float | None = None,
     request_id: bytes = b"",
+    may_cut: bool = True,
 ) -> Answer:
     """The inputs pass the same checks as a body's. Cancelling the task withdraws the request."""
     caller = _ArrayCaller(inputs, tuple(outputs))
     request = Request(model, version, request_id, caller)
-    request.timeout = timeout
+    request.timeout, request.may_cut = timeout, may_cut
     inference.submit(request)
     try:
         return await caller.answer
@@ -58,7 +61,9 @@ class _ArrayCaller:
         """It has none."""
 
     def encode(self, request: Request, outputs: Values) -> Answer:
-        return Answer(request.interface.version, {name: outputs[name] for name in request.outputs})
+        return Answer(
+            request.interface.version, {name: outputs[name] for name in request.outputs}, request.tokens
+        )
 
     def succeeded(self, request: Request, encoded: Answer) -> None:
         if not self.answer.cancelled():

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 from opserve.codecs._compiled import size_in_bytes
 from opserve.codecs.values import Array, Values, private_bytes
 from opserve.errors import OpserveError
-from opserve.inference.budget import Budget
+from opserve.inference.budget import SMALL_BYTES, Budget
 from opserve.inference.converters import Converters
 from opserve.inference.overload import deadline_exceeded
 from opserve.inference.request import Request
+from opserve.inference.token_counts import check_uncut
 from opserve.settings import ModelSettings
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ class Inference:
                 continue
             request.began, caller = now, request.caller
             version = running(request.model, request.number)
-            if version is None or caller.decodes_slowly(interface := version.interface):
+            if version is None or version.takes_text or caller.decodes_slowly(interface := version.interface):
                 request.task = asyncio.create_task(self._submit_slowly(request))
                 continue
             request.version, request.interface = version, interface
@@ -99,30 +100,23 @@ class Inference:
             request.deadline = request.began + (asked if asked and asked < longest else longest)
             request.dispatcher = dispatcher
             if request.held_bytes:
-                self.budget.release(request)  # the queue has a limit of its own
+                if request.tokens is None:  # the queue has a limit of its own, but sees only a text's tokens
+                    self.budget.release(request)
                 request.caller.drop_body()
         dispatcher.submit(requests, self._deliver)
 
     async def _submit_slowly(self, request: Request) -> None:
-        """Waits for the model to load, or decodes off the event loop."""
-        registry, caller = self._registry, request.caller
+        """Waits for the model to load, decodes off the event loop, or has the tokens counted."""
+        registry = self._registry
         model = registry.models.get(request.model)
         longest = (model.settings if model else ModelSettings()).timeout_ms / 1000
         seconds = min(request.timeout or longest, longest)
         request.deadline = request.began + seconds
         try:
             async with asyncio.timeout(seconds):
-                # The version may be replaced or unloaded while its request is being decoded.
-                while (
-                    version := await registry.acquire(request.model, request.number)
-                ) is not request.version:
-                    assert version.runner
-                    request.version, request.interface = version, version.interface
-                    version.runner.scheduler.check_room(request.held_bytes)
-                    if caller.decodes_slowly(version.interface):
-                        await self._converters.decode(request, caller.decode, request, version.allocate)
-                    else:
-                        caller.decode(request, version.allocate)
+                version = await self._prepare(request)
+            if not request.may_cut:
+                check_uncut(request.tokens)
             request.task, request.arrived = None, monotonic()
             self._enqueue(version, [request])
         except TimeoutError:
@@ -133,6 +127,26 @@ class Inference:
             if request.task is asyncio.current_task():
                 request.task = None
 
+    async def _prepare(self, request: Request) -> "Version":
+        """The version may be replaced or unloaded at each wait, so the last look must find it unchanged."""
+        caller, counted_by = request.caller, None
+        while True:
+            version = await self._registry.acquire(request.model, request.number)
+            assert version.runner
+            if version is not request.version:
+                request.version, request.interface, request.tokens = version, version.interface, None
+                version.runner.scheduler.check_room(request.held_bytes)
+                if caller.decodes_slowly(version.interface):
+                    await self._converters.decode(request, caller.decode, request, version.allocate)
+                else:
+                    caller.decode(request, version.allocate)
+            elif (counter := version.runner.token_counter) and counter is not counted_by:
+                if (size := size_in_bytes(request.inputs)) > SMALL_BYTES:
+                    self.budget.hold_body(request, size)
+                request.tokens, counted_by = await counter.count(request.inputs), counter
+            else:
+                return version
+
     def _deliver(self, settled: list[Request]) -> None:
         """Requests of one version."""
         answers, now = [], monotonic()
@@ -141,6 +155,8 @@ class Inference:
             request.result = None
             if request.finished:
                 continue
+            if request.held_bytes:
+                self.budget.release(request)
             try:
                 if run is None or not isinstance(outputs, dict):
                     self.fail(request, outputs)

@@ -40,7 +40,7 @@ class Queue:
         than the others, as long texts do, would fall far behind.
         """
         if len(self.groups) > 2 and self._turns % 3:
-            return sorted(self.groups.values(), key=lambda group: group[0].arrived)
+            return sorted(self.groups.values(), key=_waiting_since)
         return self.groups.values()
 
     def ahead_of(self, key: Hashable, most_rows: float) -> tuple[float, float]:
@@ -80,3 +80,9 @@ class Queue:
         self._turns += 1
         if key in self.groups:
             self.groups[key] = self.groups.pop(key)
+
+
+def _waiting_since(group: deque[Request]) -> float:
+    """A large request would otherwise stay the oldest, and take most turns until it is done."""
+    first = group[0]
+    return first.split.last_turn if first.split else first.arrived

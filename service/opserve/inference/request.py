@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from opserve.codecs.interface import Interface
 from opserve.codecs.values import Allocate, Values
 from opserve.errors import OpserveError
+from opserve.ipc.messages import Tokens
 from opserve.ipc.run_profile import RunProfile
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class Request:
 
     # A small model's requests spend their time on attributes.
     __slots__ = (
-        *("model", "number", "id", "timeout", "wants_profile", "caller"),
+        *("model", "number", "id", "timeout", "wants_profile", "caller", "may_cut", "tokens"),
         *("version", "interface", "dispatcher", "task", "held_bytes", "finished", "stages"),
         *("inputs", "outputs", "began", "arrived", "deadline", "done", "result", "run"),
         *("size", "key", "rows", "length", "queued", "crashes", "is_suspect", "split", "whole", "first_row"),
@@ -79,11 +80,13 @@ class Request:
         self.caller: Caller = caller
         self.timeout: float | None = None
         self.wants_profile = False
+        self.may_cut = True  # a text that is too long for the model
 
         # The entry's.
         self.version: Version | None = None
         self.dispatcher: Dispatcher | None = None
         self.task: asyncio.Task[None] | None = None
+        self.tokens: Tokens | None = None  # of its texts, if the model has a tokenizer
         self.held_bytes = 0  # of the budget
         self.finished = False  # its caller has been told, or has gone
         self.began = self.arrived = 0.0  # when it was submitted, and when it was decoded

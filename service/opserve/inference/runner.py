@@ -15,8 +15,9 @@ from opserve.inference.cost import Cost
 from opserve.inference.dispatch import Dispatcher
 from opserve.inference.scheduler import Scheduler
 from opserve.inference.statistics import Statistics
+from opserve.inference.token_counts import TokenCounter
 from opserve.ipc.merging import Verdict
-from opserve.ipc.messages import Plan, RestartSampling, ShareSampling, ToServer, TrialsBegin
+from opserve.ipc.messages import Plan, RestartSampling, ShareSampling, TokenCounts, ToServer, TrialsBegin
 from opserve.ipc.run_profile import RunProfile
 from opserve.settings import ModelSettings
 from opserve.supervisor.handle import Worker, describe_exit
@@ -56,6 +57,8 @@ class Runner:
         self._relaunch = relaunch
         self._probing = False  # the worker is merging the first requests, to decide a pending verdict
         self._sampling_sharers = 1
+        texts = self.report.text_inputs
+        self.token_counter = TokenCounter(texts, loaded.worker) if texts else None
         self._attach(loaded.worker)
         # Cancelled once it has drained. Otherwise it ends with the reason why it has no worker.
         self.life = asyncio.create_task(self._live())
@@ -81,6 +84,8 @@ class Runner:
     def drained(self) -> None:
         self.life.cancel()
         self._detach()
+        if self.token_counter:  # a task that is cancelled before it begins cleans nothing up
+            self.token_counter.close()
 
     def close(self) -> None:
         """For a runner whose life has ended: fails the requests that were still waiting."""
@@ -100,6 +105,8 @@ class Runner:
     def _attach(self, worker: Worker) -> None:
         self.worker, self._probing, self._sampling_sharers = worker, False, 1
         self.dispatcher.attach(worker)
+        if self.token_counter:
+            self.token_counter.attach(worker)
 
     def _detach(self) -> None:
         self.dispatcher.detach()
@@ -119,6 +126,8 @@ class Runner:
             reason = "The server's log has the cause."
         finally:
             self._detach()
+            if self.token_counter:
+                self.token_counter.close()
         return Unavailable(f"The model's worker could not be restarted: {reason}", code="not_ready")
 
     def _handle_exit(self, status: int) -> None:
@@ -154,6 +163,8 @@ class Runner:
     def _hear_worker(self, message: ToServer) -> None:
         if isinstance(message, RunProfile):
             self.dispatcher.timings.add(message)
+        elif isinstance(message, TokenCounts) and self.token_counter:
+            self.token_counter.hear(message)
         elif isinstance(message, TrialsBegin):
             self._probing = True
         elif isinstance(message, Verdict):

@@ -18,7 +18,7 @@ from opserve.inference.cost import Cost
 from opserve.inference.overload import Backlog, HangUps, deadline_exceeded, too_late, waited_too_long
 from opserve.inference.queue import Queue
 from opserve.inference.request import Request, Run
-from opserve.inference.splits import Split
+from opserve.inference.splits import TOKEN_BYTES, has_mixed_lengths, new_split, text_key
 from opserve.ipc.merging import Verdict, cut_outputs, merge_key, misshapen_output
 from opserve.settings import ModelSettings
 
@@ -76,7 +76,8 @@ class Scheduler:
             )
 
     def submit(self, request: Request) -> None:
-        request.size, queue = size_in_bytes(request.inputs), self.queue
+        tokens, queue = request.tokens, self.queue
+        request.size = TOKEN_BYTES * sum(tokens.counts) if tokens else size_in_bytes(request.inputs)
         self._classify(request)
         if queue.count:
             self.check_room(request.size)
@@ -218,6 +219,8 @@ class Scheduler:
     def _classify(self, request: Request) -> None:
         if self.verdict.enabled:
             request.key, request.rows, request.length = merge_key(self.verdict, request.inputs)
+            if request.tokens and request.key is not None:
+                request.key = text_key(request)
         else:
             request.key, request.length = None, 0
         if request.key is None:
@@ -282,7 +285,7 @@ class Scheduler:
         allowed = first.deadline - first.began if fresh is None else self.hang_ups.usual
         rows, limit = (first.rows, 0) if first.key is None else self._row_limit(first, allowed)
         due, turns = -math.inf, 1
-        if is_split := first.rows > rows or first.split:
+        if is_split := _needs_split(first, rows):
             first = self._next_to_split(first, rows, now)
             turns = math.ceil(_rows_left(first) / rows / self._instances)
         if self._sheds and (self.queue.count > 1 or self.running):
@@ -291,11 +294,14 @@ class Scheduler:
             if first.deadline < due and any(other is not first for other in self._live_requests()):
                 self._settle(first, too_late(first, now))
                 return None
-        drawn = [self._draw_part(first, rows)] if is_split else self.queue.draw(first.key, rows, due, fresh)
+        drawn = (
+            [self._draw_part(first, rows, now)] if is_split else self.queue.draw(first.key, rows, due, fresh)
+        )
         batch = self._start(drawn, now)
         batch.left_backlog = first.key is None or self.queue.count > 0
         if batch.run.rows + first.rows > rows and (batch.run.rows == rows or first.key in self.queue.groups):
-            batch.full_at = limit
+            # A part of a request's texts may have ended early, to save padding.
+            batch.full_at = limit if first.tokens is None or 2 * batch.size > limit else 0
         return batch
 
     def _next_to_split(self, first: Request, rows: int, now: float) -> Request:
@@ -306,16 +312,14 @@ class Scheduler:
 
         self.queue.remove(first)
         self.queue.add(first)
-        return min(
-            (each for each in self.queue.groups[first.key] if each.rows > rows or each.split), key=rank
-        )
+        return min((each for each in self.queue.groups[first.key] if _needs_split(each, rows)), key=rank)
 
-    def _draw_part(self, request: Request, rows: int) -> Request:
+    def _draw_part(self, request: Request, rows: int, now: float) -> Request:
         self.queue.remove(request)
-        split = request.split = request.split or Split(
-            self.verdict, request.rows, self.allocate, self._max_output_bytes
+        split = request.split = request.split or new_split(
+            request, self.verdict, self.allocate, self._max_output_bytes
         )
-        part = split.cut(request, rows)
+        part, split.last_turn = split.cut(request, rows, bool(self.settings.max_batch_rows)), now
         if split.rows_given < request.rows:
             self.queue.add(request)  # behind the others, so that it does not hold them up
         self.queue.end_turn(request.key)
@@ -371,7 +375,15 @@ class Scheduler:
             run = split.parts[0].run
             assert run
             run.ended, run.output_bytes = part.run.ended, split.output_bytes
-            self._settle(request, split.outputs, run)
+            self._settle(request, split.whole_outputs(), run)
+
+
+def _needs_split(request: Request, rows: int) -> bool:
+    return (
+        request.rows > rows
+        or request.split is not None
+        or (request.tokens is not None and has_mixed_lengths(request))
+    )
 
 
 def _rows_left(request: Request) -> int:

@@ -47,7 +47,7 @@ def merge_key(verdict: Verdict, inputs: Values) -> tuple[Hashable, int, int]:
     """What requests must share to be merged, and this one's rows and paddable length. None: it runs alone."""
     padding = verdict.padding
     if padding and (length := _paddable_length(padding, inputs)):
-        key, rows = row_key(inputs, verdict.batched_inputs, padding.inputs, _length_class(length))
+        key, rows = row_key(inputs, verdict.batched_inputs, padding.inputs, length_class(length))
         return key, rows, length if key else 0
     key, rows = row_key(inputs, verdict.batched_inputs, (), 0)
     return key, rows, 0
@@ -105,7 +105,7 @@ def _ones_then_zeros(mask: Array) -> bool:
     return bool(counts.all() and (mask == (np.arange(mask.shape[1]) < counts)).all())
 
 
-def _length_class(length: int) -> int:
+def length_class(length: int) -> int:
     """Rounded up so that padding adds at most an eighth, or 3 positions."""
     step = max(4, 1 << max(0, length.bit_length() - 4))
     return -(-length // step) * step

@@ -16,6 +16,7 @@ from opserve.ipc.merging import Place, Verdict
 from opserve.ipc.run_profile import RunProfile
 from opserve.ipc.user_ops import UserOp
 
+NOT_FOUND = "The graph has nothing for it."  # the reason of an optimisation's step that did not apply
 MOST_FIXED_INSTANCES = 8
 _MOST_ELASTIC_INSTANCES = 32
 
@@ -65,6 +66,7 @@ class ValidationReport:
     custom_ops: tuple[UserOp, ...]
     metadata: Mapping[str, str]
     producer: str
+    text_inputs: tuple[str, ...] = ()  # what the worker needs to count a request's tokens, if it can
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -245,6 +247,22 @@ class Progress:
     doing: str
 
 
+class Tokens(NamedTuple):
+    counts: list[int]  # that reach the model, for each text
+    cut: list[int]  # the positions of the texts that have more than `limit`
+    limit: int
+
+
+class CountTokens(NamedTuple):
+    number: int
+    inputs: dict[str, Any]
+
+
+class TokenCounts(NamedTuple):
+    number: int
+    tokens: Tokens | None
+
+
 @dataclass(frozen=True)
 class StopRun:
     instance: int
@@ -273,13 +291,16 @@ ToWorker = (
     Assignment
     | FoundModel
     | OpserveError
+    | CountTokens
     | StopRun
     | AllowHelpers
     | ShareSampling
     | RestartSampling
     | Verdict
 )
-ToServer = Started | FindModel | TrialsBegin | Progress | Done | OpserveError | RunProfile | Verdict
+ToServer = (
+    Started | FindModel | TrialsBegin | Progress | TokenCounts | Done | OpserveError | RunProfile | Verdict
+)
 
 
 class RunBatch(NamedTuple):

@@ -36,7 +36,6 @@ class Terms:
     strict: bool = False
     force: bool = False
     checks: Checks | None = None
-    allowed: tuple[str, ...] = ()  # the codes of warnings that even `strict` lets pass
 
 
 class Refused(InvalidModel):
@@ -58,7 +57,7 @@ def judge(
     warnings: Iterable[Problem], terms: Terms, checked: Checked | None, also: Collection[str] = ()
 ) -> list[Problem]:
     """The same findings, with those that refuse the model as errors. `also` has further such codes."""
-    felt = _FELT_BY_CALLERS.difference(terms.allowed)
+    felt = _FELT_BY_CALLERS
     if checked and checked["passed"]:  # real input has shown what made-up input could not
         felt = felt - {"trial_failed"}
 

@@ -21,6 +21,7 @@ from opserve.models.registry import Registry
 from opserve.models.states import Mode
 from opserve.models.version import Version
 from opserve.models.vetting import (
+    Findings,
     compare_with,
     discarded_on_error,
     naming_edited_ops,
@@ -96,10 +97,12 @@ class Changes:
         *,
         activate: bool,
         facts: Mapping[str, Any] = {},
+        review: Callable[[Findings], None] | None = None,
     ) -> Published:
         """Stores and serves the model in `folder`. The worker that validates it goes on to serve it.
 
-        `facts` are kept with the version. Once storing has begun, cancelling no longer stops it.
+        `facts` are kept with the version. `review` may amend the findings, or raise, while no other change to
+        the name can be made. Once storing has begun, cancelling no longer stops it.
         """
         settings = await self.settings_for(name)
         async with self.ops.held_off(), contextlib.AsyncExitStack() as turn:
@@ -111,6 +114,8 @@ class Changes:
                 await self._reconciler.loaded(name)
                 if model and model.default:
                     await compare_with(model.default, findings, settings)
+                if review:
+                    review(findings)
                 terms = replace(terms, strict=terms.strict or (await self.settings_for(name)).strict)
                 if is_refused(problems := findings.judged(terms)):
                     raise Refused(problems, findings.checked)

@@ -4,6 +4,7 @@ Anybody may read a version. Only the reconciler calls the methods that change it
 """
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import math
@@ -12,8 +13,11 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
+import orjson
+
 from opserve.codecs.interface import Interface
 from opserve.codecs.signature import Signature
+from opserve.codecs.tasks import ORIGIN
 from opserve.codecs.values import Array, private_bytes
 from opserve.errors import InvalidModel, OpserveError, Problem, file_fault, invalid_model
 from opserve.inference.cores import Cores
@@ -61,6 +65,7 @@ class Version:
         self.statistics = Statistics()
         self.runner: Runner | None = None  # while it takes requests
         self.interface: Interface  # while it has a runner
+        self.takes_text = False  # while it has a runner: whether that counts tokens
         self.waiting_requests = 0  # for it to load
         self.stopped_at = -math.inf  # when it last lost its runner
         self.timings_unavailable: str | None = None
@@ -77,6 +82,10 @@ class Version:
     @property
     def signature(self) -> Signature:
         return Signature.from_json(self.info) if "inputs" in self.info else Signature()
+
+    @property
+    def origin(self) -> dict[str, Any] | None:
+        return origin_in(self.info)
 
     @property
     def tensors(self) -> ShownTensors:
@@ -245,7 +254,16 @@ class Version:
         if self.runner is None:
             return
         self.runner.scheduler.settings = self.settings
+        self.takes_text = self.runner.token_counter is not None
         self.interface = self.tensors.interface(self.name, self.number, self.settings.labels or {})
+
+
+def origin_in(info: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Where a model was pulled from. Any file may have this key in its metadata, with any text."""
+    with contextlib.suppress(ValueError, KeyError):
+        if isinstance(origin := orjson.loads(info["metadata"][ORIGIN]), dict):
+            return {key: value for key, value in origin.items() if isinstance(value, str | None)}
+    return None
 
 
 def _discard_worker(load: asyncio.Task[Loaded | OpserveError]) -> None:

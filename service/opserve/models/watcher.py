@@ -34,6 +34,9 @@ class Watcher:
         self._folders = ModelFolders(settings.models, settings.model_name)
         self._has_folders = bool(settings.models)
         self._store_answered = asyncio.Event()
+        self.has_pulled = asyncio.Event()  # the repositories of --pull
+        if not settings.pull:
+            self.has_pulled.set()
 
     async def start(self, background: Background) -> None:
         """Learns the names. Their models load in the background."""
@@ -93,6 +96,7 @@ class Watcher:
         self._reconciler.preload(names)
         for name in names:
             await self._reconciler.loaded(name)
+        await self.has_pulled.wait()
         self.ready = True
         if not self._supervisor.fault:
             log.info("Ready. Models: %d.", len(self._reconciler.models))

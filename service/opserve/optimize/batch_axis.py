@@ -10,14 +10,13 @@ from onnx import NodeProto, ValueInfoProto, helper
 from opserve.optimize.editor import Editor, attribute_of
 
 _AXIS_NAME = "batch"
-_FIRST_OPSET_WITH_SLICE_INPUTS = 10
 
 
 def rewrite(editor: Editor) -> bool:
     graph = editor.model.graph
     defaults = {tensor.name for tensor in graph.initializer}
     inputs = [port for port in graph.input if port.name not in defaults and port.type.tensor_type.shape.dim]
-    if not inputs or not all(map(_has_one_row, inputs)) or editor.opset < _FIRST_OPSET_WITH_SLICE_INPUTS:
+    if not inputs or not all(map(_has_one_row, inputs)):
         return False
     reshapes = [node for node in editor.nodes("Reshape") if editor.shape_of(node.input[1])]
     seen = next(editor.observe([node.output[0] for node in reshapes])) if reshapes else {}
@@ -78,11 +77,9 @@ def _free_concat(editor: Editor, node: NodeProto) -> None:
 def _rows_and(editor: Editor, node: NodeProto, like: str, rest: tuple[int, ...]) -> list[NodeProto]:
     """Nodes that compute a shape with as many rows as `like` has."""
     shape, rows, result = (editor.new_name(f"{node.name}/{part}") for part in ("shape", "rows", "sizes"))
-    start, end, tail = (
-        editor.add_constant(f"{result}/part", np.array(v, np.int64)) for v in ([0], [1], rest)
-    )
+    first, tail = (editor.add_constant(f"{result}/part", np.array(part, np.int64)) for part in ([0], rest))
     return [
         helper.make_node("Shape", [like], [shape]),
-        helper.make_node("Slice", [shape, start, end], [rows]),
+        helper.make_node("Gather", [shape, first], [rows]),
         helper.make_node("Concat", [rows, tail], [result], axis=0),
     ]

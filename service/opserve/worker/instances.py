@@ -14,6 +14,7 @@ from opserve.ipc.mailbox import Mailbox
 from opserve.ipc.merging import Place, Verdict
 from opserve.ipc.messages import (
     AllowHelpers,
+    CountTokens,
     RestartSampling,
     RunBatch,
     RunResult,
@@ -42,6 +43,8 @@ def serve(model: LoadedModel, mailboxes: list[Mailbox], channel: Channel) -> Non
         threading.Thread(target=instance.serve, daemon=True).start()
     while True:
         match channel.receive():
+            case CountTokens() as question if model.token_counter:
+                model.token_counter.answer(question, channel)
             case StopRun(index, number):
                 instances[index].stop(number)
             case AllowHelpers(count):

@@ -42,6 +42,7 @@ from opserve.ipc.messages import (
 from opserve.system.limits import MAX_SPEC_BYTES
 from opserve.worker.instances import serve
 from opserve.worker.loading import load
+from opserve.worker.token_counting import COUNTING_THREADS
 from opserve.worker.validation.checks import check_kernels
 
 MAX_INLINED_BYTES = 1 << 30
@@ -77,7 +78,8 @@ def work(descriptors: list[int]) -> None:
         Mailbox(socket.socket(fileno=connection), memory, arena)
         for connection, memory in zip(shared[1::2], shared[2::2], strict=True)
     ]
-    _limit_memory(limit + _stack_bytes(model.report.plan.instances + 1))  # one more reads the profiles
+    others = 1 + (COUNTING_THREADS if model.token_counter else 0)  # one reads the profiles
+    _limit_memory(limit + _stack_bytes(model.report.plan.instances + others))
     channel.send(Done(model.report))
     serve(model, mailboxes[: model.report.plan.instances], channel)
 

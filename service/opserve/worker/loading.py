@@ -17,6 +17,7 @@ from opserve.worker.probes.padding import PaddingProbe
 from opserve.worker.profiling.profiler import Profiler
 from opserve.worker.session import Session, check_providers
 from opserve.worker.threads import plan_threads
+from opserve.worker.token_counting import TokenCounter, find_counter
 from opserve.worker.validation.categories import read_categories
 from opserve.worker.validation.checks import CheckedModel, check_model, explain_refusal
 from opserve.worker.validation.graph_faults import size_warnings, unused_node_warnings
@@ -36,6 +37,7 @@ class LoadedModel:
     live_checks: LiveChecks
     has_arena: bool
     busy_polls: bool
+    token_counter: TokenCounter | None
 
 
 def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
@@ -67,6 +69,7 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
             *trial.warnings,
         ]
     profiler.session_ready()
+    counter = find_counter(job, checked.model)
     report = ValidationReport(
         signature,
         tuple(problems),
@@ -79,6 +82,7 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
         used_ops(checked.model),
         read_metadata(checked.model),
         read_producer(checked.model),
+        counter.inputs if counter else (),
     )
     del checked
     _return_freed_memory()
@@ -86,7 +90,7 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
     busy_polls = may_busy_poll(min(job.cores, cpu_allowance()))
     first_requests = FirstRequests(session, plan.verdict, PaddingProbe(job, session, signature))
     live_checks = LiveChecks(job.batching == "auto")
-    return LoadedModel(session, profiler, report, first_requests, live_checks, has_arena, busy_polls)
+    return LoadedModel(session, profiler, report, first_requests, live_checks, has_arena, busy_polls, counter)
 
 
 def open_session(job: LoadModel, scratch: Path) -> tuple[Session, Signature]:

@@ -29,7 +29,7 @@ class Session:
     """Several threads may run it at once. They share a pool of `pool_threads` - 1 helpers."""
 
     def __init__(
-        self, job: LoadModel, model: onnx.ModelProto, pool_threads: int, source: Callable[[Any], str]
+        self, job: LoadModel, model: onnx.ModelProto, pool_threads: int, source: Callable[[Any], str | bytes]
     ) -> None:
         onnxruntime.set_default_logger_severity(_FATAL_ONLY)
         options = _options(job, pool_threads)

@@ -77,11 +77,12 @@ def _output(rows: Size | None, trials: Sequence[Shape | None], named: dict[Dimen
 def _tokenize(step: Step) -> list[AbstractValue]:
     """Not rowwise as it stands, but it is once a later node has summed the padding away under the mask."""
     [texts] = step.data(0).dims
+    step.aligned([1], texts)
     padding = json.loads(step.attribute("tokenizer")).get("padding") or {}
     if step.varies and padding.get("direction") == "Left":
         raise Mixing("pads on the left, so a token's position depends on the batch's longest row")
     shape = (texts, fresh(Kind.PADDED if step.varies else Kind.FIXED))
-    return [AbstractValue(shape), AbstractValue(shape, masked=True, bounds=MASK)]
+    return [AbstractValue(shape), AbstractValue(shape, masked=True, bounds=MASK), AbstractValue(shape)]
 
 
 RULES = rule_for("Tokenize", _tokenize, OPSERVE_DOMAIN)

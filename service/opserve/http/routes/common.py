@@ -17,6 +17,7 @@ from opserve.inference.entry import Inference
 from opserve.models.changes import Changes
 from opserve.models.drawings import Drawings
 from opserve.models.optimizing import Optimizer
+from opserve.models.pulling import pull_all
 from opserve.models.registry import Registry
 from opserve.system.threads import in_thread
 
@@ -32,6 +33,7 @@ class Parts:
 
     def __post_init__(self) -> None:
         self.optimizer = Optimizer(self.registry, self.changes)
+        self.pulling = asyncio.create_task(pull_all(self.registry, self.changes))  # it must be awaited
 
 
 async def _parts(request: Request) -> Parts:

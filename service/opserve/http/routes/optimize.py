@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import Request
 from starlette.responses import Response
 
+from opserve.errors import Unavailable
 from opserve.http.bodies import save_body
 from opserve.http.descriptions import describe_model
 from opserve.http.progress import LINES, LongResponse
@@ -21,6 +22,7 @@ from opserve.http.routes.common import (
     versioned,
 )
 from opserve.models.optimizing import Options
+from opserve.settings import validated
 
 admin = admin_routes("Changes")
 
@@ -48,7 +50,7 @@ async def optimize_model(
         server.registry.settings.max_body_mb << 20,
         "give fewer examples, or raise --max-body-mb",
     )
-    options = Options.parse(await server.registry.supervisor.split_examples(body, examples))
+    options = validated(Options, await server.registry.supervisor.split_examples(body, examples))
     has_examples = await asyncio.to_thread(examples.exists)
     if options.into is not None:
         check_target(server.registry, who, options.into)
@@ -56,8 +58,13 @@ async def optimize_model(
     server.optimizer.check(version, options, has_examples)
 
     async def work(report: Callable[[str], None]) -> tuple[int, Any]:
+        def report_or_stop(doing: str) -> None:
+            if server.is_stopping():  # which would otherwise wait for minutes
+                raise Unavailable("The server is stopping; optimise again when it is back.", code="not_ready")
+            report(doing)
+
         published, provenance = await server.optimizer.run(
-            version, options, examples if has_examples else None, who.name, report
+            version, options, examples if has_examples else None, who.name, report_or_stop
         )
         if published is None:
             return 200, {"name": options.into or name, "version": None, **provenance}

@@ -11,6 +11,7 @@ from opserve.http.descriptions import (
     error_of,
     oip_metadata,
     oip_statistics,
+    openai_model,
     state_of,
 )
 from opserve.http.replies import JsonResponse, error_parts
@@ -67,9 +68,17 @@ async def server_metadata() -> Response:
 
 
 @user.get("/v2/models")
-@user.get("/v1/models")
 async def model_names(server: Server, who: User) -> Response:
     return JsonResponse({"models": list(who.visible(server.registry.models))})
+
+
+@user.get("/v1/models")
+async def model_list(server: Server, who: User) -> Response:
+    """`models` is KServe's list, and `data` is OpenAI's."""
+    models = who.visible(server.registry.models)
+    return JsonResponse(
+        {"models": list(models), "object": "list", "data": list(map(openai_model, models.values()))}
+    )
 
 
 @user.get("/v2/models/stats")

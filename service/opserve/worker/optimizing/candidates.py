@@ -42,7 +42,8 @@ class Workspace:
     """`report` tells the server what is going on, and that the worker has not hung."""
 
     def __init__(self, job: LoadModel, folder: Path, report: Callable[[str], None]) -> None:
-        # What the rows allow is compared, whatever the settings make of it.
+        self.may_batch = job.batching != "off"
+        # The graph alone says whether examples can be cut into rows, and a setting of "on" proves nothing.
         self.job = replace(job, batching="auto", sample_timings=False)
         self.folder = folder
         self._report, self._doing, self._reported_at = report, "", 0.0

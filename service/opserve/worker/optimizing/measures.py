@@ -72,6 +72,8 @@ class Measures:
         """As the server would reach it, had the examples been the first requests."""
         if candidate.path not in self._verdicts:
             verdict = candidate.graph_verdict
+            if not self._workspace.may_batch:
+                verdict = Verdict(False, "Batching is turned off in the model's settings.")
             if verdict.enabled and merge_key(verdict, self._typical)[0] is None:
                 verdict = replace(verdict, enabled=False, reason="The examples cannot be merged.")
             if verdict.enabled:

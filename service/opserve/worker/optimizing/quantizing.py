@@ -86,7 +86,9 @@ class _Quantizing:
             )
             if make is Products and steps.measures.speedup(steps.best, candidate).mean < 1:
                 # The op has no vector code for this processor, but the runtime's own kernel may have.
-                candidate = steps.rewritten(standard_products.rewrite, candidate) or candidate
+                standard = steps.rewritten(standard_products.rewrite, candidate)
+                if standard and steps.measures.speedup(candidate, standard).mean > 1:
+                    candidate = standard
             steps.weigh(step, candidate, is_exact=False)
             self._kinds += [kind] * step.kept
 

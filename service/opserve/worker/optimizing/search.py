@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from opserve.ipc.merging import DEFAULT_MASK
-from opserve.ipc.messages import Optimize
+from opserve.ipc.messages import NOT_FOUND, Optimize
 from opserve.optimize import (
     batch_axis,
     dead_nodes,
@@ -21,7 +21,7 @@ from opserve.worker.optimizing.candidates import Candidate, Workspace
 from opserve.worker.optimizing.examples import read_examples
 from opserve.worker.optimizing.measures import Measures
 from opserve.worker.optimizing.quantizing import Tolerance, quantize
-from opserve.worker.optimizing.steps import NOT_FOUND, Steps
+from opserve.worker.optimizing.steps import Steps
 
 _EXACT_REWRITES = {
     "dead nodes": dead_nodes.rewrite,
@@ -35,6 +35,10 @@ _EXACT_REWRITES = {
 _NICENESS = 10  # live requests come first
 _BATCHED_ROWS = 256  # of the judging examples, which are also run together
 _OWN_ERROR = "The original's own quantisation is coarser, and its error is part of that difference"
+_QUANTISABLE = (
+    " INT8 takes FP32 convolutions and dense layers of the main graph, whose weights are not also listed as "
+    "inputs; export the model so."
+)
 _LOOSEN = "allow more with max_error or min_agreement (--max-error, --min-agreement), or ask for exact"
 
 
@@ -91,7 +95,7 @@ def _rewrite(job: Optimize, steps: Steps, found: dict[str, Any]) -> str | None:
     if any(step.kept for step in steps.record):
         return None
     if all(step.reason == NOT_FOUND for step in steps.record):
-        return "No rewrite applies to this graph."
+        return "No rewrite applies to this graph." + _QUANTISABLE * is_int8
     return "No rewrite made the model faster on this machine."
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opserve.errors import OpserveError
+from opserve.ipc.messages import NOT_FOUND
 from opserve.optimize.editor import Editor
 from opserve.worker.optimizing.candidates import Candidate
 from opserve.worker.optimizing.examples import Examples
@@ -14,8 +15,6 @@ from opserve.worker.optimizing.measures import Measures, Speedup
 from opserve.worker.runtime_errors import known_cause
 
 Rewrite = Callable[[Editor], bool]
-
-NOT_FOUND = "The graph has nothing for it."
 
 _LEAST_GAIN = 1.03  # below this, a difference is taken for noise
 _COMPARED_ROWS = 32  # for each step that should change nothing

@@ -1,9 +1,11 @@
 """Reads from a graph, in a worker, the values that each column of an input may hold.
 
 An encoder either refuses a value that it does not know, or gives all such values one answer. Made-up input
-therefore has to come from its list.
+therefore has to come from its list. DecodeImage likewise takes only images.
 """
 
+import base64
+import io
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,9 +16,12 @@ import onnx
 
 from opserve.codecs.signature import Signature
 from opserve.worker.validation.samples import DEFAULT_LENGTH, Categories
+from opserve_ops.declarations import OPSERVE_DOMAIN
+from opserve_ops.extras import import_extra
 
 Column = tuple[str, int]  # an input, and a position in its flattened row
 
+_IMAGES = 4
 _MOST_COLUMNS = 1 << 16
 _KEEP_COLUMNS = {"Cast", "Flatten", "Identity", "Imputer", "Reshape", "Squeeze", "Unsqueeze"}
 _LISTS = {
@@ -28,6 +33,9 @@ _LISTS = {
 
 def read_categories(graph: onnx.GraphProto, signature: Signature) -> Categories:
     found: defaultdict[str, dict[int, list[Any]]] = defaultdict(dict)
+    for node in graph.node:
+        if (node.domain, node.op_type) == (OPSERVE_DOMAIN, "DecodeImage"):
+            found[node.input[0]][0] = [_image(seed) for seed in range(_IMAGES)]
     if not any(node.op_type in _LISTS for node in graph.node):
         return found
     columns, indices = _input_columns(signature), _indices(graph)
@@ -43,6 +51,14 @@ def read_categories(graph: onnx.GraphProto, signature: Signature) -> Categories:
             if len(values) > len(found[name].get(position, ())) or node.op_type == "OneHotEncoder":
                 found[name][position] = values
     return found
+
+
+def _image(seed: int) -> str:
+    """A small PNG file of noise, in base64."""
+    file = io.BytesIO()
+    pixels = np.random.default_rng(seed).integers(0, 256, (8, 8, 3), np.uint8)
+    import_extra("PIL.Image", "image", "DecodeImage").fromarray(pixels).save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _input_columns(signature: Signature) -> dict[str, Sequence[Column]]:
