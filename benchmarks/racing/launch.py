@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -41,6 +41,18 @@ def install(home: Path, name: str, requirements: Sequence[str]) -> None:
         subprocess.run([uv, "venv", "-q", "-p", sys.executable, environment], check=True)
     packages = [f"onnxruntime=={version('onnxruntime')}", *requirements]
     subprocess.run([uv, "pip", "install", "-q", "-p", environment, *packages], check=True)
+
+
+def install_with_pytorch(home: Path, name: str, requirements: Sequence[str]) -> Path:
+    """Gives the environment's Python. pip follows a local choice of PyTorch's build, which uv does not."""
+    python = home / "venvs" / name / "bin" / "python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+    packages = [f"onnxruntime=={version('onnxruntime')}", "torch==2.13.0", *requirements]
+    subprocess.run(
+        [python, "-m", "pip", "install", "-q", "--disable-pip-version-check", *packages], check=True
+    )
+    return python
 
 
 def free_ports() -> tuple[int, int]:
@@ -95,7 +107,6 @@ def stop(process: subprocess.Popen[bytes], gently: bool) -> None:
     process.wait()
 
 
-@contextmanager
 def launched(
     home: Path,
     name: str,
@@ -105,12 +116,19 @@ def launched(
     *,
     backend: Path | None,
     stop_gently: bool,
+) -> AbstractContextManager[tuple[str, int]]:
+    files = {model: model_file(home, model) for model in workload.models}
+    job = {"files": files, "backend": backend, **configuration._asdict()}
+    return started(home, name, job, first_request, stop_gently=stop_gently)
+
+
+@contextmanager
+def started(
+    home: Path, name: str, job: dict[str, object], first_request: Request, *, stop_gently: bool = False
 ) -> Iterator[tuple[str, int]]:
     """Yields the peer's URL and process id, once it answers."""
     port, spare_port = free_ports()
-    files = {model: model_file(home, model) for model in workload.models}
-    job = {"files": files, "backend": backend, **configuration._asdict()}
-    job |= {"host": HOST, "port": port, "spare_port": spare_port}
+    job = {"host": HOST, "port": port, "spare_port": spare_port} | job
     environment = {**os.environ, "PEER_JOB": json.dumps(job, default=str), "PYTHONPATH": str(PROGRAMS)}
     command = [home / "venvs" / name / "bin" / "python", PROGRAMS / f"run_{name}.py"]
     url, log_file = f"http://{HOST}:{port}", home / f"{name}.log"

@@ -5,8 +5,8 @@ import sys
 
 import sentence_transformers
 import transformers
-from sentence_transformers.sentence_transformer import modules as models
 from PIL import Image, ImageOps
+from sentence_transformers.sentence_transformer import modules as models
 
 
 def embedding(repository, inputs, **options):
@@ -32,10 +32,10 @@ def save_with_every_module(repository, inputs):
     """A tiny model with random weights, in the folder `inputs`."""
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     transformers.BertModel(transformers.BertConfig(initializer_range=0.5, **sizes)).save_pretrained(inputs)
-    transformers.AutoTokenizer.from_pretrained(repository, do_lower_case=False).save_pretrained(inputs)
+    transformers.AutoTokenizer.from_pretrained(repository).save_pretrained(inputs)
     modes = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
     modules = [
-        models.Transformer(inputs, max_seq_length=24, do_lower_case=True),
+        models.Transformer(inputs, max_seq_length=24),
         models.Pooling(16, pooling_mode=modes),
         models.Dense(96, 20),
         models.Normalize(),

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from openai import OpenAI
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from support.servers import ROOT
+from support.servers import ROOT, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -164,3 +165,11 @@ def test_another_task_is_served_with_its_tensors(pull):
     served = pull("dslim/bert-base-NER", None)
     assert "raw tensors" in served["notes"][0]
     assert [port["name"] for port in served["outputs"]] == ["logits"]
+
+
+def test_the_manuals_search(start_server, capsys):
+    page = (ROOT / "docs/hub.md").read_text()
+    server = start_server(*re.search(r"opserve serve (--pull .*)", page)[1].split(), wait=False)
+    wait_for(lambda: "Ready" in server.log, 600)
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1].replace("localhost:8000", server.address), {})
+    assert capsys.readouterr().out.startswith("Bread goes stale")

@@ -44,7 +44,7 @@ def test_callers_share_batches_and_get_their_own_tensors(with_entry):
     async def use(inference, registry):
         await infer(inference, "pair", {"x": rows[0]})
         answers = await asyncio.gather(*(infer(inference, "pair", {"x": x}, outputs=["b"]) for x in rows))
-        for x, (version, outputs) in zip(rows, answers, strict=True):
+        for x, (version, outputs, _) in zip(rows, answers, strict=True):
             assert (version, list(outputs)) == (1, ["b"])
             np.testing.assert_allclose(outputs["b"], oracle(PAIR, {"x": x})["b"], 1e-6)
         statistics = registry.running("pair", None).statistics

@@ -14,6 +14,7 @@ from opserve.inference.cost import Cost
 from opserve.inference.request import Request
 from opserve.inference.scheduler import MAX_QUEUE_BYTES, Scheduler
 from opserve.ipc.merging import Padding, Verdict
+from opserve.ipc.messages import Tokens
 from opserve.settings import ModelSettings
 
 MERGES = Verdict(True, "", batched_inputs=frozenset({"x"}), shared_outputs=frozenset({"k_again"}))
@@ -226,3 +227,25 @@ def test_a_crowded_group_does_not_fall_behind_many_small_ones_nor_starve_them():
     widths = [request.inputs["x"].shape[1] for request in scheduler.settled]
     assert widths[:18].count(1) == 12
     assert widths.index(2) <= 3
+
+
+def texts(counts):
+    """Each row holds its number of tokens."""
+    made = job(len(counts))
+    made.inputs["x"][:, 0], made.tokens = counts, Tokens(list(counts), [], 512)
+    return made
+
+
+def test_many_texts_neither_block_a_query_nor_pad_to_their_longest():
+    counts = np.random.default_rng(0).integers(3, 300, 2000).tolist()
+    scheduler, large, query = scheduler_with(max_batch_rows=32), texts(counts), texts([5])
+    scheduler.submit(large)
+    runs = []
+    while batch := scheduler.take(0.0):
+        runs.append(batch.inputs()["x"].copy())
+        if len(runs) == 1:
+            scheduler.submit(query)
+        scheduler.finish(batch, model(batch.inputs(), batch.outputs), 1e-6)
+        assert query.done or len(runs) < 3
+    assert sum(len(run) * run.max() for run in runs) < 1.05 * sum(counts)
+    assert large.result["y"].ravel().tolist() == counts

@@ -177,3 +177,9 @@ def test_what_a_setup_returns():
     assert flatten.setup([(2, 3)], {}) == [(6,)]
     with pytest.raises(OpError, match="one shape for each output"):
         declared(lambda x: x, setup=lambda x: len(x) == 2).setup([(2, 3)], {})
+
+
+@pytest.mark.parametrize("flags", [[True, True], [False, True, False]])
+def test_only_the_last_outputs_may_be_optional(flags):
+    with pytest.raises(OpError, match="only its last outputs may be optional"):
+        op(inputs=["FP32"], outputs=[{"like": 0, "optional": flag} for flag in flags])(lambda x: x)

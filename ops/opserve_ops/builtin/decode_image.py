@@ -60,7 +60,9 @@ class DecodeImage:
         interpolation: Annotated[str, "nearest, bilinear, bicubic or lanczos."] = "bilinear",
         max_pixels: Annotated[int, "A larger image is refused before it is decoded."] = 64_000_000,
         stretch: Annotated[int, "1 gives up the proportions: `resize` is then both sides."] = 0,
-        convention: Annotated[str, "Whose rounding the crop follows: torchvision or transformers."] = "torchvision",
+        convention: Annotated[
+            str, "Whose rounding the crop follows: torchvision or transformers."
+        ] = "torchvision",
     ) -> None:
         self._pillow = import_extra("PIL.Image", "image", "DecodeImage")
         if min(height, width) < 1 or height * width > max_pixels:

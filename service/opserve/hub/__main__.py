@@ -14,5 +14,5 @@ if __name__ == "__main__":
         with contextlib.redirect_stdout(sys.stderr):
             outcome = build(sys.argv[1], Choices(), Path(sys.argv[2]))._asdict()
     except OpserveError as error:
-        outcome = error.to_json()
+        outcome = {"error": error.message}
     print(json.dumps(outcome))

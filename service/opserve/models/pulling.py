@@ -63,5 +63,5 @@ async def _build(given: str, folder: Path) -> dict[str, Any]:
         )
     built: dict[str, Any] = json.loads(output)
     if "error" in built:
-        raise OpserveError(built["error"], code=built["code"])
+        raise OpserveError(built["error"])
     return built

@@ -36,9 +36,9 @@ def size_warnings(model: onnx.ModelProto, trial_warnings: Sequence[Problem]) -> 
 
 
 def unused_node_warnings(graph: onnx.GraphProto) -> list[Problem]:
-    used = {node.name for node in used_nodes(graph)}
+    used = {tuple(node.output) for node in used_nodes(graph)}
     # Exporters leave constants behind, which is no sign of a mistake.
-    unused = [node for node in graph.node if node.name not in used and node.op_type != "Constant"]
+    unused = [node for node in graph.node if tuple(node.output) not in used and node.op_type != "Constant"]
     if not unused:
         return []
     first, others = unused[0], f", like {count(len(unused) - 1, 'other node')}" if unused[1:] else ""
