@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -50,7 +51,9 @@ def steps(folder):
                 for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE):
                     done.append(Step(command, shown, run(command, saved, folder, server)))
             else:
-                assert text == "pip install scikit-learn skl2onnx\n", "the only block that is not run"
+                assert text == "pip install scikit-learn skl2onnx pandas pyarrow\n", (
+                    "the only block that is not run"
+                )
     return done
 
 
@@ -128,3 +131,12 @@ def test_the_timings_have_the_rows_that_the_page_shows(steps):
     (step,) = starting(steps, "opserve timings")
     assert "LinearClassifier" in step.printed
     assert without_figures(step.printed) == without_figures(step.shown)
+
+
+def test_the_scored_files_hold_the_pipelines_own_answers(steps, folder):
+    with contextlib.chdir(folder):
+        model = runpy.run_path("churn.py")["model"]
+    scored, offers = pd.read_csv(folder / "scored.csv"), pd.read_csv(folder / "offers.csv")
+    chances = model.predict_proba(pd.read_csv(folder / "new.csv").fillna({"region": "unknown"}))[:, 1]
+    assert_allclose(scored["output_probability_yes"], chances, atol=1e-5)
+    assert offers["offer"].tolist() == (chances > 0.2).tolist()

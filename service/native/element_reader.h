@@ -18,6 +18,11 @@
 
 namespace opserve {
 
+struct JsonValue {
+  std::string_view text;
+  size_t commas;  // outside its strings
+};
+
 // Throws std::invalid_argument with a phrase that can follow the tensor's name. A string is read as its place
 // in the text, with the quotes.
 template <typename T>
@@ -26,7 +31,7 @@ class ElementReader {
   Shape shape;
 
   // `out` has room for one element more than `value` has commas.
-  ElementReader(const Json& value, T* out)
+  ElementReader(const JsonValue& value, T* out)
       : at_(value.text.data()), end_(at_ + value.text.size()), out_(out), out_end_(out + value.commas + 1) {}
 
   // Gives the place after the last element.

@@ -60,6 +60,10 @@ struct Port {
   std::optional<Shape> declared;  // with -1 for a free size
   std::string declared_text;
   py::object reshape = py::none();  // from the shape that a Triton configuration shows, or to it
+  // For records: the fields that an input is made of, or why there are none; whether all get an output whole.
+  std::vector<size_t> own_field, columns;
+  std::string records_fault;
+  bool is_shared = false;
 
   // From an opserve.codecs.signature.Port.
   explicit Port(py::handle port)
@@ -180,12 +184,20 @@ class Ports : public std::vector<Port> {
   std::unordered_map<std::string_view, const Port*> by_name_;
 };
 
+struct Field {
+  std::string json_name, shown;
+  std::string fill;  // as JSON; empty if it has none
+};
+
 struct Interface {
   Ports inputs, outputs;
   std::string name, json_name, version, plain_example;
   py::tuple all_outputs, listed_outputs;
   py::object as_tensor;
   const Port* only_input = nullptr;
+  py::object record_fields;  // an opserve.codecs.fields.Fields
+  std::vector<Field> fields;
+  std::unordered_map<std::string_view, size_t> fields_by_json_name;
 
   // From an opserve.codecs.interface.Interface.
   explicit Interface(py::handle given)
@@ -207,6 +219,23 @@ struct Interface {
     }
     const auto example_of = [](const Port& port) { return port.optional ? "" : port.json_name + ": [...]"; };
     plain_example = "{\"inputs\": {" + inputs.listed(example_of) + "}}";
+    add_fields(given.attr("fields"));
+    for (Port& port : outputs) port.is_shared = given.attr("shared_outputs").contains(port.key);
+  }
+
+  void add_fields(py::object given) {
+    for (const py::handle field : given.attr("names")) {
+      const py::object fill = given.attr("fill_as_json")(fields.size());
+      fields.push_back({std::string(text_of(call_orjson("dumps", field))), std::string(text_of(py::repr(field))),
+                        std::string(text_of(fill))});
+    }
+    for (const Field& field : fields) fields_by_json_name[field.json_name] = &field - fields.data();
+    for (Port& port : inputs) {
+      for (const py::handle field : given.attr("own_field")(port.key)) port.own_field.push_back(integer_of(field));
+      for (const py::handle field : given.attr("columns_of")(port.key)) port.columns.push_back(integer_of(field));
+      port.records_fault = text_of(given.attr("fault")(port.key));
+    }
+    record_fields = std::move(given);
   }
 
   const Port& output(std::string_view wanted) const {
@@ -236,10 +265,9 @@ class GivenInputs {
 
   Value*& operator[](const Port& port) { return values_[&port - interface_.inputs.data()]; }
 
-  // With `may_repeat`, a later value replaces an earlier one.
-  const Port& add(std::string_view name, Value* value, bool may_repeat = false) {
+  const Port& add(std::string_view name, Value* value) {
     const Port* port = interface_.inputs.find(name);
-    if (!port || ((*this)[*port] && !may_repeat)) {
+    if (!port || (*this)[*port]) {
       interface_.reject_inputs("Input " + quoted(name) + (port ? " is repeated" : " is unknown"));
     }
     (*this)[*port] = value;

@@ -33,6 +33,7 @@ inline py::object decode_string(std::string_view quoted) {
 struct Json {
   enum Kind { kNull, kTrue, kFalse, kNumber, kString, kList, kObject } kind = kNull;
   bool is_leaf = false;   // a list whose items have no nodes yet
+  bool is_read = false;   // a list that a ListReader has taken
   std::string_view key;   // in its object, with the quotes
   std::string_view text;  // as it was sent
   size_t commas = 0;      // in a list, outside its strings and objects
@@ -59,16 +60,28 @@ struct Json {
   }
 };
 
+class Document;
+
+// Reads the list of objects that a body has under `key` in the parser's place, so that it gets no nodes.
+struct ListReader {
+  const std::string_view key;
+
+  explicit ListReader(std::string_view key) : key(key) {}
+  virtual void read(Document& document) = 0;  // from its opening bracket to just past its closing one
+};
+
 class Document {
+  friend class Records;
+
  public:
   Json* root = nullptr;  // null for an empty body
 
-  explicit Document(std::string_view text) {
+  explicit Document(std::string_view text, ListReader* reader = nullptr) : reader_(reader) {
     if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
     without_gil_if_long(text.size(), [&] {
       start_on(text);
       if (peek(); at_ == end_) return;
-      root = parse_value({}, 0);
+      parse_value(*(root = new_node()), 0);
       if (peek(); at_ != end_) reject("there is more after its end");
     });
   }
@@ -118,6 +131,8 @@ class Document {
   }
 
  private:
+  ListReader* const reader_;
+  bool keeps_nodes_ = true;
   const char* at_ = nullptr;
   const char* end_ = nullptr;
   const char* next_object_ =
@@ -157,7 +172,7 @@ class Document {
   }
 
   void count_outline(size_t bytes) {
-    if ((outline_bytes_ += bytes) > kMaxOutlineBytes) {
+    if (keeps_nodes_ && (outline_bytes_ += bytes) > kMaxOutlineBytes) {
       too_large("The JSON has more than ", kMaxOutlineBytes >> 20,
                 " MiB outside its tensors' lists; send each tensor as one list, or split the request.");
     }
@@ -183,26 +198,56 @@ class Document {
     return {};
   }
 
-  Json* parse_value(std::string_view key, int depth) {
-    Json& value = *new (pool_.allocate(sizeof(Json), alignof(Json))) Json;
-    value.key = key;
+  Json* new_node() { return new (pool_.allocate(sizeof(Json), alignof(Json))) Json; }
+
+  void parse_value(Json& value, int depth) {
     const char opening = peek();
     if (opening != '{' && opening != '[') {
       parse_scalar(value);
-      count_outline(value.text.size());
-      return &value;
+      return count_outline(value.text.size());
     }
     const char* start = at_;
     value.kind = opening == '{' ? Json::kObject : Json::kList;
-    value.is_leaf = opening == '[' && skip_if_leaf(value, depth);
-    if (value.is_leaf) {
+    value.is_read = depth == 1 && opening == '[' && is_for_reader(value.key);
+    value.is_leaf = opening == '[' && !value.is_read && skip_if_leaf(value, depth);
+    if (value.is_read) {
+      keeps_nodes_ = false;
+      reader_->read(*this);
+      keeps_nodes_ = true;
+    } else if (value.is_leaf) {
       count_outline(kLeafBytes);
     } else {
       at_ = start;
       parse_members(value, opening == '{' ? '}' : ']', depth + 1);
     }
     value.text = {start, at_};
-    return &value;
+  }
+
+  bool is_for_reader(std::string_view key) {
+    if (!reader_ || key.empty()) return false;
+    const char* first = std::find_if_not(at_ + 1, end_, is_space);
+    if (first == end_ || *first != '{') return false;
+    py::gil_scoped_acquire held;
+    return unquoted(key) == reader_->key;
+  }
+
+  // The text of a record's value. Like a leaf, one that `is_read_later` is checked only then.
+  std::string_view pass_value(bool is_read_later) {
+    const char first = peek();
+    const char* start = at_;
+    if (is_read_later && first == '"') return skip_string();
+    if (is_read_later && is_digit(first)) {
+      at_ = std::find_if(at_, end_, [](char c) { return c == ',' || c == '}' || c <= ' '; });
+    } else {
+      Json value;
+      parse_value(value, 3);
+    }
+    return {start, at_};
+  }
+
+  void close(char bracket) {
+    if (peek() != bracket) reject("a comma or a closing bracket is missing");
+    ++at_;
   }
 
   void parse_scalar(Json& value) {
@@ -227,7 +272,8 @@ class Document {
     ++at_;
     count_outline(2);
     size_t commas = 0;
-    for (Json** link = &parent.first; parent.first || peek() != closing; ++at_) {
+    const bool is_empty = peek() == closing;
+    for (Json** link = &parent.first; !is_empty; ++at_) {
       std::string_view key;
       if (closing == '}') {
         key = parse_string();
@@ -236,15 +282,17 @@ class Document {
         ++at_;
         count_outline(key.size() + 1);
       }
-      Json* value = *link = parse_value(key, depth);
-      link = &value->next;
+      Json unkept;
+      Json* value = keeps_nodes_ ? *link = new_node() : &unkept;
+      value->key = key;
+      parse_value(*value, depth);
+      if (keeps_nodes_) link = &value->next;
       commas += value->commas;
       if (peek() != ',') break;
       ++commas;
       count_outline(1);
     }
-    if (peek() != closing) reject("a comma or a closing bracket is missing");
-    ++at_;
+    close(closing);
     if (closing == ']') parent.commas = commas;
   }
 

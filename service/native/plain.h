@@ -1,8 +1,8 @@
-// opserve's own format: nested lists by name, whose types come from the model.
+// opserve's own format: nested lists by name, or records, whose types come from the model.
 #pragma once
 
-#include "tensor_reader.h"
-#include "tensor_writer.h"
+#include "record_writer.h"
+#include "records.h"
 
 namespace opserve {
 
@@ -21,7 +21,7 @@ inline py::object read_map(Document& document, const Port& port, const Json& map
   if (!is_flat) {
     bad_request("invalid_tensor", port.title, " holds maps, so write each as an object of single values.");
   }
-  const Tensor tensor = JsonTensorReader(port, Py_None).stack(values);
+  const Tensor tensor = JsonTensorReader(port, Py_None).stack(JsonNodes(port, values));
   const py::list items = tensor.array(tensor.shape).attr("tolist")();
   py::dict entries;
   for (size_t index = 0; index < values.size(); offer_gil(index++)) {
@@ -55,11 +55,10 @@ inline py::object read_value(Document& document, const Port& port, Json& value, 
   return members;
 }
 
-inline GivenInputs<Json> inputs_by_name(const Interface& interface, Document& document, const Json& object,
-                                        bool may_repeat) {
+inline GivenInputs<Json> inputs_by_name(const Interface& interface, Document& document, const Json& object) {
   GivenInputs<Json> given(interface);
   for (Json* each = object.first; each; each = each->next) {
-    given.add(document.unquoted(each->key), each, may_repeat);
+    given.add(document.unquoted(each->key), each);
   }
   for (const Port& port : interface.inputs) {
     // null leaves an optional input out; elsewhere it can only be a scalar NaN.
@@ -82,45 +81,53 @@ inline py::tuple read_output_names(const Interface& interface, Document& documen
 
 inline py::object decode_plain(const Interface& interface, py::handle body, py::handle, py::handle allocate) {
   const Buffer buffer(body);
-  Document document(buffer.text());
+  Records records(interface, buffer.text(), "records", "Record");
+  Document document(buffer.text(), &records);
   const Json& request = document.object(interface.plain_example);
+  const auto wanted = [&] { return read_output_names(interface, document, document.given(&request, "outputs")); };
   const Json* object = document.member(request, "inputs");
+  if (const Json* list = object ? nullptr : document.member(request, "records")) {
+    if (!list->is_read && (list->kind != Json::kList || list->is_something() || records.count())) {
+      bad_request("invalid_inputs", "\"records\" must be a list of objects, each with a row's values by field.");
+    }
+    const py::dict inputs = records.inputs(allocate);
+    return py::make_tuple(inputs, wanted(), py::none(), py::make_tuple(records.count(), records.ignored()));
+  }
   if (!object || object->kind != Json::kObject) {
     bad_request("invalid_inputs", "\"inputs\" must be an object of values by name, as in ",
                 interface.plain_example, ".");
   }
-  GivenInputs<Json> given = inputs_by_name(interface, document, *object, /*may_repeat=*/false);
+  GivenInputs<Json> given = inputs_by_name(interface, document, *object);
   py::dict inputs = given.places();
   for (Json* value = object->first; value; value = value->next) {
     const Port& port = *interface.inputs.find(document.unquoted(value->key));
     if (given[port]) inputs[port.key] = read_value(document, port, *value, allocate);
   }
-  const py::tuple outputs = read_output_names(interface, document, document.given(&request, "outputs"));
-  return py::make_tuple(inputs, outputs, py::none(), py::none());
+  return py::make_tuple(inputs, wanted(), py::none(), py::none());
 }
 
-// An object with a member for each name. `write` writes the value of the name at an index.
-template <typename Write>
-void write_named(Reply& reply, std::span<PyObject*> names, Write write) {
+inline void write_outputs(Reply& reply, py::handle outputs, std::span<PyObject*> names) {
   reply << '{';
-  for (size_t index = 0; index < names.size(); ++index) {
-    if (index) reply << ',';
-    write_string(reply, text_of(names[index]));
-    reply << ':';
-    write(index);
+  for (PyObject* const& name : names) {
+    if (&name != names.data()) reply << ',';
+    write_string(reply, text_of(name));
+    write_value(reply << ':', outputs[py::handle(name)]);
   }
   reply << '}';
 }
 
-inline void write_outputs(Reply& reply, py::handle outputs, std::span<PyObject*> names) {
-  write_named(reply, names, [&](size_t index) { write_value(reply, outputs[py::handle(names[index])]); });
-}
-
-inline py::object encode_plain(const Interface& interface, py::handle outputs, py::handle names, py::handle,
+// `form` is None, or the number of records and the fields that were ignored.
+inline py::object encode_plain(const Interface& interface, py::handle outputs, py::handle names, py::handle form,
                                py::handle, py::handle extra) {
   Reply reply;
-  reply << "{\"model\":" << interface.json_name << ",\"version\":" << interface.version << ",\"outputs\":";
-  write_outputs(reply, outputs, items_of(names));
+  reply << "{\"model\":" << interface.json_name << ",\"version\":" << interface.version;
+  if (form.is_none()) {
+    write_outputs(reply << ",\"outputs\":", outputs, items_of(names));
+  } else {
+    const auto parts = items_of(form);
+    write_records(reply << ",\"records\":", interface, outputs, items_of(names), integer_of(parts[0]), true);
+    reply << ",\"ignored\":" << text_of(parts[1]);
+  }
   reply << text_of(extra) << '}';
   return py::make_tuple(reply.pieces(), py::none());
 }

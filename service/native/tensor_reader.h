@@ -1,6 +1,8 @@
 // One input's elements, from JSON or from the protocol's binary form, into memory that becomes a NumPy array.
 #pragma once
 
+#include <array>
+
 #include "element_reader.h"
 #include "interface.h"
 
@@ -34,6 +36,24 @@ Tensor string_tensor(const Port& port, Shape shape, Make make) {
   return Tensor::of(array, std::move(shape));
 }
 
+// Values of one shape, which are stacked into a tensor. No function here needs the GIL.
+struct JsonValues {
+  virtual size_t size() const = 0;
+  virtual JsonValue at(size_t index) const = 0;
+  virtual std::string title(size_t index) const = 0;  // how a message about one begins
+  virtual void check_count(size_t /*elements*/) const {}
+};
+
+struct JsonNodes : JsonValues {
+  const Port& port;
+  std::span<const Json* const> nodes;
+
+  JsonNodes(const Port& port, std::span<const Json* const> nodes) : port(port), nodes(nodes) {}
+  size_t size() const override { return nodes.size(); }
+  JsonValue at(size_t index) const override { return {nodes[index]->text, nodes[index]->commas}; }
+  std::string title(size_t) const override { return port.title; }
+};
+
 class JsonTensorReader {
  public:
   // `allocate` is None, or gives a writeable buffer of a size, which a large tensor is read into.
@@ -41,62 +61,74 @@ class JsonTensorReader {
 
   Tensor read(const Json& value) {
     const Json* only = &value;
-    return read({&only, 1}, false);
+    return read(JsonNodes(port_, {&only, 1}), false);
   }
 
-  // These values, which must have one shape, stacked along a new first axis.
-  Tensor stack(std::span<const Json* const> values) { return read(values, true); }
+  // Along a new first axis.
+  Tensor stack(const JsonValues& values) { return read(values, true); }
 
  private:
   const Port& port_;
   py::handle allocate_;
-  std::span<const Json* const> values_;
+  const JsonValues* values_ = nullptr;
   size_t room_ = 0, text_bytes_ = 0;
+  size_t current_ = 0;  // the value that a fault is in
 
-  Tensor read(std::span<const Json* const> values, bool stacked) {
+  Tensor read(const JsonValues& values, bool stacked) {
     const py::dtype dtype = port_.dtype();
-    values_ = values;
-    room_ = text_bytes_ = 0;
-    for (const Json* value : values) {
-      room_ += value->commas + 1;
-      text_bytes_ += value->text.size();
-    }
+    values_ = &values;
+    const size_t count = values.size();
+    values.check_count(count);
+    without_gil_if_long(count * 8, [&] {
+      for (size_t index = 0; index < count; ++index) {
+        const JsonValue value = values.at(index);
+        room_ += value.commas + 1;
+        text_bytes_ += value.text.size() + 4;  // a short one takes longer than its text suggests
+        if (value.commas) values.check_count(room_);
+      }
+    });
     try {
       Tensor tensor;
       if (dtype.kind() == 'O') return read_strings(stacked);
       with_number_type(dtype, [&]<typename T>(T) { tensor = read_numbers<T>(dtype, stacked); });
       return is_half(dtype) ? narrow(tensor, dtype) : tensor;
     } catch (const std::invalid_argument& fault) {
-      bad_request("invalid_tensor", port_.title, " (", port_.datatype, ") ", fault.what(), ".");
+      bad_request("invalid_tensor", values.title(current_), " (", port_.datatype, ") ", fault.what(), ".");
     }
   }
 
+  void blame_element(size_t index, size_t count) { current_ = index / (count / values_->size()); }
+
   template <typename T>
-  Shape read_elements(T* out, bool stacked) const {
+  Shape read_elements(T* out, bool stacked) {
     Shape shape;
-    bool is_uniform = true;
+    const size_t count = values_->size();
+    size_t odd_one = 0;
     without_gil_if_long(text_bytes_, [&] {
-      for (const Json* const& value : values_) {
-        if (value->kind == Json::kObject) {
+      for (current_ = 0; current_ < count; ++current_) {
+        const JsonValue value = values_->at(current_);
+        if (value.text[0] == '{') {
           throw std::invalid_argument("must be a value or nested lists, but an object arrived");
         }
-        ElementReader<T> reader(*value, out);
+        ElementReader<T> reader(value, out);
         out = reader.read();
-        if (&value == values_.data()) {
+        if (!current_) {
           shape = std::move(reader.shape);
-        } else {
-          is_uniform &= reader.shape == shape;
+        } else if (!odd_one && reader.shape != shape) {
+          odd_one = current_;
         }
       }
     });
-    if (!is_uniform) bad_request("invalid_shape", port_.title, " must have one shape in all instances.");
-    if (stacked) shape.insert(shape.begin(), values_.size());
+    if (odd_one) {
+      bad_request("invalid_shape", values_->title(odd_one), " must have the shape of the first, ", shape, ".");
+    }
+    if (stacked) shape.insert(shape.begin(), count);
     port_.check_rank(shape.size());
     return shape;
   }
 
   template <typename T>
-  Tensor read_numbers(const py::dtype& dtype, bool stacked) const {
+  Tensor read_numbers(const py::dtype& dtype, bool stacked) {
     const size_t size = std::max<size_t>(room_, 1) * sizeof(T);
     const bool is_placed = size >= kLargeTensorBytes && !allocate_.is_none();
     py::object owner = is_placed ? allocate_(size) : owned(PyByteArray_FromStringAndSize(nullptr, size));
@@ -107,13 +139,14 @@ class JsonTensorReader {
             read_elements(data, stacked)};
   }
 
-  static Tensor narrow(const Tensor& wide, const py::dtype& dtype) {
+  Tensor narrow(const Tensor& wide, const py::dtype& dtype) {
     // Halfway past the largest value, from where rounding gives infinity. BF16 is rounded by way of FP32.
     const double limit = dtype.kind() == 'f' ? 65520 : 0x1.FEFFFFp127;
     const std::span values(static_cast<const double*>(wide.data), product(wide.shape));
     without_gil_if_long(values.size_bytes(), [&] {
-      for (const double value : values) {
+      for (const double& value : values) {
         if (std::abs(value) < limit || !std::isfinite(value)) continue;
+        blame_element(&value - values.data(), values.size());
         char text[32];
         const std::string shown(
             text, std::to_chars(text, text + sizeof text, value, std::chars_format::general, 6).ptr);
@@ -123,12 +156,23 @@ class JsonTensorReader {
     return Tensor::of(array_of(wide.array({intptr_t(values.size())}).attr("astype")(dtype)), wide.shape);
   }
 
-  Tensor read_strings(bool stacked) const {
+  Tensor read_strings(bool stacked) {
     port_.check_string_count(room_);
+    struct Recent {
+      std::string_view quoted;
+      py::object text;
+    };
+    std::array<Recent, 32> recent;
     std::vector<std::string_view> places;
     without_gil_if_long(text_bytes_, [&] { places.resize(room_); });
-    return string_tensor(port_, read_elements(places.data(), stacked), [&](size_t index) {
-      if (py::object text = decode_string(places[index])) return text;
+    const Shape shape = read_elements(places.data(), stacked);
+    return string_tensor(port_, shape, [&](size_t index) {
+      // A column of categories mostly repeats a few short strings.
+      const std::string_view quoted = places[index];
+      Recent& last = recent[(quoted.size() + 7 * uint8_t(quoted[quoted.size() - 2]) + quoted[1]) % recent.size()];
+      if (last.quoted != quoted) last = {quoted, decode_string(quoted)};
+      if (last.text) return last.text;
+      blame_element(index, product(shape));
       throw std::invalid_argument("is not valid JSON in UTF-8: string " + std::to_string(index) +
                                   " has a bad escape or another encoding");
     });

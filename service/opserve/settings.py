@@ -171,11 +171,15 @@ class ModelSettings(BaseModel):
         default=["CPUExecutionProvider"], min_length=1, description="In order of preference."
     )
     labels: dict[str, list[str]] | None = Field(default=None, description="Class names by output.")
+    columns: dict[str, Annotated[list[str], Field(min_length=1)]] | None = Field(
+        default=None, description="By matrix input, the fields of a record that make it up."
+    )
+    fill: dict[str, Any] | None = Field(default=None, description="By field, its value if null or absent.")
     example: dict[str, Any] | None = Field(
         default=None, description="A valid /infer body, for trial runs and probes."
     )
 
-    @field_validator("example")
+    @field_validator("example", "fill")
     @classmethod
     def _check_writable(cls, example: Any) -> Any:
         try:

@@ -92,9 +92,9 @@ def test_numbers_that_are_not_read_must_be_valid(text):
         (PLAIN, b'{"inputs":{"y":[1],"x":"a"}}', "invalid_shape"),
         (PLAIN, b'{"inputs":{"x":"a"},"outputs":[,]}', "invalid_json"),
         (OIP, b'{"inputs":[%b],"outputs":1}' % TENSOR.replace(b"[1]}", b"[]}"), "invalid_outputs"),
-        (PREDICT, b'{"instances":[{"y":[1],"x":"a"}]}', "invalid_shape"),
+        (PREDICT, b'{"instances":[{"y":[1],"x":"a"}]}', "invalid_tensor"),
         (PREDICT, b'{"instances":[{"x":1},{"x":[1]},{"x":"a"}]}', "invalid_tensor"),
-        (PREDICT, b'{"instances":[{"x":"a","y":1},{"x":1}]}', "invalid_inputs"),
+        (PREDICT, b'{"instances":[{"x":1,"y":1},{"x":1}]}', "invalid_inputs"),
     ],
 )
 def test_codes(codec, body, code):

@@ -14,7 +14,7 @@ from support.servers import Server
 from support.versions import times
 
 PUBLIC = re.compile(r"/|/v2/health/\w+|/v2/models/.*/ready|/v1/models/\{name\}|/openapi.json|/docs.*|/ui.*")
-INFERENCE = re.compile(r".*(/infer|:predict|/v1/embeddings|/v1/rerank|sharedmemory.*)")
+INFERENCE = re.compile(r".*(/infer|:predict|/v1/embeddings|/v[12]/rerank|sharedmemory.*)")
 DOWNLOAD = re.compile(r"/models/.*/(onnx|spec|files/.*)")
 X = {"inputs": {"x": [[1, 2]]}}
 

@@ -238,3 +238,14 @@ def test_the_hubs_refusals_are_one_sentence(monkeypatch, tmp_path, given, revisi
             build(given, Choices(revision), tmp_path)
         hub.shutdown()
     assert (raised.value.code, raised.value.message.count(". ")) == (code, 0)
+
+
+def test_truncate_dim_and_empty_prompts(built):
+    saved = {"config_sentence_transformers.json": {"truncate_dim": 3, "prompts": {"query": None}}}
+    [found] = answers(built(encoder(), modules() | saved), text=TEXTS)
+    assert_allclose(found, [hidden(text).mean(axis=0)[:3] for text in TEXTS], atol=1e-5)
+
+
+def test_labels_must_be_as_many_as_the_scores(built):
+    with pytest.raises(OpserveError, match="gives 3 scores"):
+        built(classifier(3), classes("a", "b"))

@@ -125,7 +125,7 @@ def test_reranking(programs, server, pull):
 
 
 def assert_same_classes(served, outputs, expected):
-    names = served["settings"]["labels"]["probabilities"]
+    names = served["labels"]["probabilities"]
     assert outputs["label"] == [row[0]["label"] for row in expected]
     assert_allclose(outputs["score"], [row[0]["score"] for row in expected], atol=1e-3)
     for found, row in zip(outputs["probabilities"], expected, strict=True):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+from unittest.mock import ANY
 
 import numpy as np
 import openai
@@ -116,7 +117,7 @@ def test_the_list_of_models_suits_both_clients(server, client):
     described = server.describe("tiny")
     assert (described["task"], described["origin"]) == (
         "embedding",
-        {"repository": "tiny", "commit": None, "file": "onnx/model.onnx"},
+        {"repository": "tiny", "path_hash": ANY, "commit": None, "file": "onnx/model.onnx"},
     )
     assert (server.describe("plain")["task"], server.describe("plain")["origin"]) == (None, None)
 
@@ -190,7 +191,9 @@ def test_the_command_says_what_it_did(server, tmp_path):
 
     mood = pull(write(tmp_path / "mood", classifier(2), classes("sad", "glad")))
     assert "Task: text-classification. It takes text at POST /models/mood/infer." in mood.stdout
-    assert server.describe("mood")["settings"]["labels"] == {"probabilities": ["sad", "glad"]}
+    pull(write(tmp_path / "next", classifier(2), classes("a", "b")), "--name", "mood", "--no-activate")
+    assert server.describe("mood")["labels"] == {"probabilities": ["sad", "glad"]}
+    assert server.describe("mood/versions/2")["labels"] == {"probabilities": ["a", "b"]}
     assert server.infer("mood", {"text": ["cat"]})["label"] == [
         ["sad", "glad"][(hidden("cat").mean(0) @ HEAD[:, :2]).argmax()]
     ]

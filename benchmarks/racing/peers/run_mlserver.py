@@ -17,6 +17,8 @@ server = {
     "parallel_workers": JOB.workers if JOB.workers > 1 else 0,  # 0 runs the model in the server's process
 }
 model = {"implementation": "mlserver_model.Runtime"}
+if hasattr(JOB, "pipeline"):
+    model = {"implementation": "mlserver_sklearn.SKLearnModel", "parameters": {"uri": JOB.pipeline}}
 if JOB.batch > 1:
     model |= {"max_batch_size": JOB.batch, "max_batch_time": BATCH_WINDOW_MS / 1000}
 

@@ -12,6 +12,7 @@ _COMMANDS = {
     "upload": "remote.upload",
     "pull": "pull.pull",
     "infer": "remote.infer",
+    "score": "score.score",
     "optimize": "optimize.optimize",
     "list": "manage.list_models",
     "show": "manage.show",

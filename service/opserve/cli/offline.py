@@ -119,6 +119,7 @@ def _show_op(op: dict[str, Any]) -> None:
                 *(flag for flag in ("optional", "variadic", "required") if entry.get(flag)),
             ]
             notes += [f"default {json.dumps(entry['default'])}"] if "default" in entry else []
+            notes += [" or ".join(entry["values"])] if "values" in entry else []
             lines.append(
                 f"{side[:-1]:10}{entry['name']} ({', '.join(notes)})  {_one_line(entry['doc'])}".rstrip()
             )

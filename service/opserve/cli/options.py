@@ -38,7 +38,9 @@ def _finite(number: float) -> float:
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse for any warning that a caller would feel.")]
 ChecksPath = Annotated[
     Path | None,
-    typer.Option(exists=True, help="Expected answers: JSON Lines, or a folder with test_data_set_* folders."),
+    typer.Option(
+        exists=True, help="Expected answers: JSON Lines, a table, or a folder with test_data_set_* folders."
+    ),
 ]
 Rtol = Annotated[float, typer.Option(min=0, callback=_finite, help="The relative error that checks allow.")]
 Atol = Annotated[float, typer.Option(min=0, callback=_finite, help="The absolute error that checks allow.")]

@@ -45,8 +45,6 @@ def pull(
         built = build(repository, Choices(revision, file, task, pooling, normalize, max_length), Path(folder))
         with upload_bar() as advance:
             served = client.upload(name, Path(folder, "model.onnx"), activate=activate, progress=advance)
-        if built.labels and served["version"] == served["default_version"]:
-            served["settings"] = client.configure(name, labels=built.labels)["settings"]
     show_problems(served["problems"], err=True)
     show_result(
         as_json,

@@ -46,7 +46,10 @@ def validate(
         folder = registry.supervisor.scratch / "checks"
         for name, source in (check_files(checks) if checks else {}).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).symlink_to(source.absolute())
+            if isinstance(source, bytes):
+                (folder / name).write_bytes(source)
+            else:
+                (folder / name).symlink_to(source.absolute())
         terms = Terms(strict, checks=Checks(folder, rtol, atol, min_agreement) if checks else None)
         reports = []
         for each in files:

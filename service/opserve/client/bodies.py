@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 import httpx
 
 from opserve.client.checks import check_files
-from opserve.client.values import to_json
+from opserve.codecs.json_values import to_json
 from opserve.errors import BadRequest, OpserveError
 
 _CHUNK_BYTES = 1 << 20
@@ -70,11 +70,10 @@ def _parts(model: Any, checks: Checks | None, opened: contextlib.ExitStack) -> I
     if isinstance(checks, str | os.PathLike):
         # Data sets are many small files, and a process may have only so many open.
         for name, file in check_files(Path(checks)).items():
-            yield (
-                ("checks", (name, io.BytesIO(file.read_bytes())))
-                if "/" in name
-                else part("checks", name, file)
-            )
+            if isinstance(file, Path) and "/" not in name:
+                yield part("checks", name, file)
+            else:
+                yield "checks", (name, io.BytesIO(file if isinstance(file, bytes) else file.read_bytes()))
     elif checks is not None:
         lines = (to_json(check, "A check") for check in ([checks] if isinstance(checks, Mapping) else checks))
         yield "checks", ("checks", io.BytesIO(b"\n".join(lines)))

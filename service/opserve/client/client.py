@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote
@@ -13,6 +14,8 @@ import httpx
 
 from opserve.client import values as client_values
 from opserve.client.bodies import Checks, is_spec, model_body
+from opserve.client.scoring import Scorer
+from opserve.codecs.json_values import to_json
 from opserve.codecs.signature import Signature
 from opserve.codecs.values import Values
 from opserve.errors import (
@@ -81,7 +84,7 @@ class Client:
         """
         if not isinstance(inputs, Mapping):
             raise BadRequest('The inputs must be given by name, as in {"x": array}.')
-        path, wanted = _path(name, version), [outputs] if isinstance(outputs, str) else list(outputs or ())
+        path, wanted = _path(name, version), _names(outputs)
         query = {} if timeout_ms is None else {"timeout_ms": timeout_ms}
         # The request is written for the signature last seen, and again if the model now has another.
         for _ in range(_TRIES):
@@ -100,6 +103,14 @@ class Client:
             ):
                 return answer if binary else client_values.read_plain_outputs(known.signature, answer)
         raise Unavailable(f"The inputs or outputs of {name!r} keep changing; name a version, or try again.")
+
+    def score(
+        self, name: str, table: Any, *, outputs: str | Iterable[str] | None = None, version: int | None = None
+    ) -> Any:
+        """Gives a pandas, Polars or Arrow table, or a list of records, with the model's outputs added."""
+        from opserve.client.frames import score_table  # few programs need its library
+
+        return score_table(self._scorer(name, version, outputs), table)
 
     def upload(
         self,
@@ -175,7 +186,7 @@ class Client:
         """
         fields: dict[str, Any] = {"precision": precision, "into": into, "activate": activate}
         fields |= {"max_error": max_error, "min_agreement": min_agreement}
-        content = client_values.to_json(fields | {"examples": list(examples or ())}, "An example")
+        content = to_json(fields | {"examples": list(examples or ())}, "An example")
         path, headers = _path(name, version) + "/optimize", {"accept": "application/x-ndjson"}
         with self._stream("POST", path, content=content, headers=headers) as reply:
             for line in map(json.loads, reply.iter_lines()):
@@ -207,7 +218,7 @@ class Client:
 
     def configure(self, name: str, /, *, before_upload: bool = False, **settings: Any) -> dict[str, Any]:
         """Changes the model's settings; None restores a default. `before_upload` takes a new name."""
-        content, query = client_values.to_json(settings, "A setting"), _given(before_upload=before_upload)
+        content, query = to_json(settings, "A setting"), _given(before_upload=before_upload)
         return self._json("PATCH", _path(name) + "/settings", params=query, content=content)
 
     def activate(self, name: str, version: int) -> dict[str, Any]:
@@ -275,13 +286,13 @@ class Client:
     def _save(self, path: str, target: Path) -> None:
         """A download that breaks off leaves the earlier file as it was."""
         target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{target.name}.partial")
+        unfinished = target.with_name(f".{target.name}.partial")
         try:
-            with self._stream("GET", path) as reply, partial.open("wb") as output:
+            with self._stream("GET", path) as reply, unfinished.open("wb") as output:
                 output.writelines(reply.iter_bytes())
-            partial.replace(target)
+            unfinished.replace(target)
         finally:
-            partial.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
 
     def _learn(self, path: str, described_at: str) -> _Known:
         described = self._json("GET", described_at)
@@ -292,17 +303,25 @@ class Client:
         self, path: str, signature: Signature, inputs: Mapping[str, Any], wanted: list[str], query: Any
     ) -> tuple[int, Values]:
         parts = client_values.write_binary_request(signature, inputs, wanted)
+        return client_values.read_binary_reply(*self._post_binary(path, parts, query))
+
+    def _scorer(self, name: str, version: int | None, outputs: str | Iterable[str] | None) -> Scorer:
+        described = self.model(name, version)
+        return Scorer(
+            described, _names(outputs), partial(self._post_binary, _path(name, described["version"]))
+        )
+
+    def _post_binary(self, path: str, parts: list[bytes], query: Any = None) -> tuple[bytes, int]:
         headers = {_JSON_LENGTH: str(len(parts[0]))}
         reply = self._request(
             "POST", f"/v2{path}/infer", content=b"".join(parts), headers=headers, params=query
         )
-        json_length = int(reply.headers.get(_JSON_LENGTH, len(reply.content)))
-        return client_values.read_binary_reply(reply.content, json_length)
+        return reply.content, int(reply.headers.get(_JSON_LENGTH, len(reply.content)))
 
     def _infer_plain(
         self, path: str, _: Signature, inputs: Mapping[str, Any], wanted: list[str], query: Any
     ) -> tuple[int, Values]:
-        content = client_values.to_json({"inputs": dict(inputs), "outputs": wanted}, "An input")
+        content = to_json({"inputs": dict(inputs), "outputs": wanted}, "An input")
         reply = self._json("POST", f"{path}/infer", content=content, params=query)
         return reply["version"], reply["outputs"]
 
@@ -310,6 +329,10 @@ class Client:
 def _path(name: str, version: int | None = None) -> str:
     check_model_name(name)  # so it is also one plain segment of a URL
     return f"/models/{name}" + ("" if version is None else f"/versions/{int(version)}")
+
+
+def _names(outputs: str | Iterable[str] | None) -> list[str]:
+    return [outputs] if isinstance(outputs, str) else list(outputs or ())
 
 
 def _given(**parameters: Any) -> dict[str, Any]:

@@ -7,26 +7,10 @@ from typing import Any
 import numpy as np
 
 from opserve.codecs._compiled import read_binary_tensor, read_json_tensor, write_binary_tensor
+from opserve.codecs.json_values import to_json
 from opserve.codecs.signature import Port, Signature
 from opserve.codecs.values import Array, Values
-from opserve.errors import BadRequest
 from opserve_ops.datatypes import BY_NUMPY, DATATYPES
-
-
-def to_json(value: Any, what: str) -> bytes:
-    """Arrays become lists, and NaN and the infinities bare words, which the server reads."""
-    try:
-        return json.dumps(value, default=_plain).encode()
-    except (TypeError, ValueError) as error:
-        raise BadRequest(f"{what} cannot be sent ({error}); give arrays, lists, numbers or text.") from None
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return value.decode()
-    if not hasattr(value, "__array__"):
-        raise TypeError(f"it holds a {type(value).__name__}")
-    return np.asarray(value).tolist()
 
 
 def has_only_tensors(signature: Signature) -> bool:
@@ -56,16 +40,18 @@ def _as_array(port: Port | None, value: Any) -> Array:
         return np.empty(0)  # a placeholder: the server will refuse this input, and say why
     datatype = DATATYPES[port.datatype]
     array = np.asarray(value) if hasattr(value, "__array__") else None
-    if array is not None and (converted := _without_loss(array, datatype.numpy)) is not None:
+    if array is not None and (converted := without_loss(array, datatype.numpy)) is not None:
         return converted
     # This is the server's own reader, so the client refuses the same values with the same messages.
     read = read_json_tensor(port, to_json(value, f"Input {port.name!r}"))
     return read.reshape(array.shape) if array is not None and not array.size else read
 
 
-def _without_loss(array: Array, dtype: np.dtype[Any]) -> Array | None:
+def without_loss(array: Array, dtype: np.dtype[Any]) -> Array | None:
     """The array as `dtype`, or None unless its numbers clearly fit. Floats may be rounded."""
     if array.dtype == dtype and not dtype.hasobject:
+        return array
+    if dtype.hasobject and array.dtype.hasobject and {*map(type, array.flat)} <= {str}:
         return array
     if array.dtype.kind not in "iuf" or dtype.kind in "Ob":
         return None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opserve.codecs._compiled import compile_interface
+from opserve.codecs.fields import Fields
 from opserve.codecs.oip_outputs import OipOutputs
 from opserve.codecs.signature import Signature
 from opserve.codecs.values import Shape
@@ -26,6 +27,10 @@ class Interface:
     output_reshapes: Mapping[str, Reshape] = field(default_factory=dict)
     listed_outputs: tuple[str, ...] = ()  # a Triton configuration's, which /v2 gives unless asked for others
     classifies_rows: bool = True  # or else, classification takes a whole tensor for one vector
+    # For records: the settings of these names, and the outputs that have no rows.
+    columns: Mapping[str, Sequence[str]] | None = None
+    fill: Mapping[str, Any] | None = None
+    shared_outputs: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         # Only these need converting. Other binary tensors are used in place, in the request's body.
@@ -37,4 +42,5 @@ class Interface:
         )
         self.version_header = b"x-model-version: %d\r\n" % self.version
         self.as_tensor = outputs.as_tensor
+        self.fields = Fields(self.signature, self.columns, self.fill)
         self.compiled: Any = compile_interface(self)

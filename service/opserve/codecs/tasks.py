@@ -12,6 +12,7 @@ TASKS = {
 
 # Keys of a pulled model's metadata.
 ORIGIN = "opserve.origin"  # JSON: the repository, its commit and the file
+LABELS = "opserve.labels"  # JSON: the class names by output, which the setting of that name overrides
 PROMPT_PREFIX = "opserve.prompt."  # and the prompt's name
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, GraphProto, TensorProto, helper
 
+from opserve.graph.choices import choices_for
 from opserve.graph.constants import Literal, as_tensor, decode_base64, read_constant, write_floats
 from opserve.graph.operators import KIND_NAMES, Operator
 from opserve.graph.problems import GraphError, Problems, show, suggest
@@ -45,7 +46,12 @@ def read_attributes(
             try:
                 read = _read(name, kind, value, place, lambda g, at: make_graph(g, at, attributes))
             except GraphError as error:
-                raise GraphError(error.code, f"Attribute {name!r} of {operator.label}: {error}") from None
+                fault = f"Attribute {name!r} of {operator.label}: {error}"
+                if kind == AttributeProto.STRING and (
+                    values := choices_for(operator.domain, operator.name, name)
+                ):
+                    fault += f" It is one of {', '.join(values)}."
+                raise GraphError(error.code, fault) from None
             attributes[name] = helper.make_attribute(name, read, attr_type=kind)
     return attributes if len(problems.found) == before else None
 

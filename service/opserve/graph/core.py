@@ -12,6 +12,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 from opserve.errors import TooLarge
 from opserve.graph import type_inference
 from opserve.graph.catalogue import Catalogue
+from opserve.graph.choices import check_choices
 from opserve.graph.constants import Literal
 from opserve.graph.literal_types import literal_datatypes, takes_list
 from opserve.graph.operators import ML_DOMAIN, Operator
@@ -150,6 +151,7 @@ class Scope:
         *,
         name: str | None = None,
         strict: bool = True,
+        doc: str | None = None,
     ) -> list[Value] | None:
         """Checks and adds a node, or reports all that is wrong with it and returns None.
 
@@ -168,6 +170,7 @@ class Scope:
             op_type=operator.name,
             domain=operator.domain or None,
             name=name,
+            doc_string=doc,
             input=[value.name if value else "" for value in inputs],
             output=outputs,
             attribute=attributes.values(),
@@ -175,6 +178,7 @@ class Scope:
         try:
             types = type_inference.infer_outputs(operator, node, inputs, self.draft.catalogue.opsets)
             if self.draft.checks_sizes:
+                check_choices(operator.domain, node)
                 types = with_sizes(operator, node, inputs, types)
         except GraphError as error:
             if strict:
@@ -218,6 +222,10 @@ class Scope:
             self.draft.keep(value)
         if (operator.domain, operator.name) == ("", "Constant"):
             outputs[0].data = type_inference.constant_data(node)
+        if (operator.domain, operator.name) == (ML_DOMAIN, "ZipMap"):
+            outputs[0].remedy = f"use {node.input[0]!r}, the tensor before the ZipMap"
+        if operator.name == "Identity" and inputs[0]:
+            outputs[0].remedy = inputs[0].remedy
         if operator.declaration:  # nothing that reads the file later can infer these
             for value in outputs:
                 if value.name and _if_known(value.type):

@@ -40,7 +40,7 @@ def splice(
     *,
     strict: bool = False,
 ) -> dict[str, Value]:
-    """Adds the nodes that `outputs` need. It maps the model's outputs to names that the host has taken.
+    """Adds the nodes that `outputs` need. It maps the model's values to names that the host has taken.
 
     A served model is not read strictly: it has already run, whatever shape inference makes of it.
     """
@@ -65,10 +65,13 @@ def inline_node(
     """Checks a `model` node against the model's inputs and outputs, and adds it."""
     label, before = f"The model {show(fields['model'])}", len(problems.found)
     takes, gives = (_ports(described.get(side, ())) for side in ("inputs", "outputs"))
-    for side, known in (("input", takes), ("output", gives)):
+    makers = {name: node for node in described.get("nodes", ()) for name in names_written(node)}
+    for side, known, inner in (("input", takes, {}), ("output", gives, makers)):
         for name in fields.get(f"{side}s", {}):
-            if name not in known:
-                message = f"{label} has no {side} {show(name)}: {suggest(name, known)}"
+            if name not in known and name not in inner:
+                message = (
+                    f"{label} has no {side} {show(name)}: {suggest(name, known | inner, suggest('', known))}"
+                )
                 problems.at(f"{side}s", name).error(f"unknown_{side}", message)
     for name, local in fields["outputs"].items():
         if not local or not isinstance(local, str):
@@ -81,9 +84,19 @@ def inline_node(
     made = splice(host, described, inputs, wanted, prefix, problems)
     sizes = _bound_sizes(inputs, takes)
     for name, value in made.items():
-        if "datatype" in gives[name]:
+        if "datatype" in gives.get(name, ()):
             value.type = _completed(value.type, read_type(gives[name]), sizes)
+        if before_map := _before_zip_map(name, makers):
+            value.remedy = (
+                f"take {before_map!r} from the model instead, which is the tensor before its ZipMap"
+            )
     return {local: made[name] for name, local in fields["outputs"].items()}
+
+
+def _before_zip_map(name: str, makers: Mapping[str, Any]) -> str | None:
+    while (node := makers.get(name)) and node["op"] == "Identity":
+        name = node["inputs"][0]
+    return str(node["inputs"][0]) if node and node["op"] == "ZipMap" else None
 
 
 def _ports(ports: Any) -> dict[str, Mapping[str, Any]]:

@@ -10,11 +10,13 @@ import numpy as np
 from onnx import AttributeProto, helper
 from onnx.defs import OpSchema
 
+from opserve.graph.choices import choices_for
 from opserve.graph.constants import write_floats
 from opserve.graph.value_types import name_type
 from opserve_ops.declarations import Declaration
 
 ML_DOMAIN = "ai.onnx.ml"
+_STRINGS = (AttributeProto.STRING, AttributeProto.STRINGS)
 UNBOUNDED = 2**31 - 1
 KIND_NAMES = {code: name.lower() for name, code in AttributeProto.AttributeType.items() if code}
 
@@ -130,7 +132,7 @@ def describe(operator: Operator) -> dict[str, Any]:
         "doc": operator.doc,
         "inputs": list(map(_describe_parameter, operator.inputs)),
         "outputs": list(map(_describe_parameter, operator.outputs)),
-        "attributes": [_describe_attribute(*item) for item in (operator.attributes or {}).items()],
+        "attributes": [_describe_attribute(operator, *item) for item in (operator.attributes or {}).items()],
         "types": variables,
     }
 
@@ -140,7 +142,7 @@ def _describe_parameter(parameter: ParameterSchema) -> dict[str, Any]:
     return {"name": parameter.name, "type": name_type(parameter.type_name), **flags, "doc": parameter.doc}
 
 
-def _describe_attribute(name: str, attribute: AttributeSchema) -> dict[str, Any]:
+def _describe_attribute(operator: Operator, name: str, attribute: AttributeSchema) -> dict[str, Any]:
     described = {"name": name, "type": KIND_NAMES[attribute.kind], "required": attribute.required}
     default = attribute.default
     match default.type:
@@ -152,4 +154,6 @@ def _describe_attribute(name: str, attribute: AttributeSchema) -> dict[str, Any]
             described["default"] = default.s.decode()
         case AttributeProto.STRINGS:
             described["default"] = [text.decode() for text in default.strings]
+    if attribute.kind in _STRINGS and (values := choices_for(operator.domain, operator.name, name)):
+        described["values"] = values
     return {**described, "doc": attribute.doc}

@@ -91,7 +91,12 @@ def count(number: int, noun: str) -> str:
 def suggest(name: str, known: Collection[str], otherwise: str = "") -> str:
     """The end of a sentence about an unknown name: the nearest known one, or else what is allowed."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name[:200].lower(), by_lower_case, n=1, cutoff=0.6)
+    name = name[:200].lower()
+    nearest = difflib.get_close_matches(name, by_lower_case, n=1, cutoff=0.6)
+    if not nearest or difflib.SequenceMatcher(a=nearest[0], b=name).ratio() < 0.8:
+        # Many names are the start of the word that people try, as Sub is of Subtract.
+        starts = (name[:length] for length in range(len(name), 2, -1))
+        nearest = [start for start in starts if start in by_lower_case] or nearest
     if nearest:
         return f"did you mean {show(by_lower_case[nearest[0]])}?"
     return otherwise or (f"use one of {', '.join(known)}." if known else "remove it.")

@@ -62,7 +62,8 @@ def check_types(operator: Operator, inputs: Sequence[Value | None], problems: Pr
         if parameter.types and text not in parameter.types:
             allowed = ", ".join(sorted(map(name_type, parameter.types)))
             takes = f"The input {parameter.name} of {operator.label} takes {allowed}"
-            place.error("type_mismatch", f"{takes}, but is given {value}: convert it with Cast.")
+            remedy = "convert it with Cast" if element_type(value.type) else "give it a tensor"
+            place.error("type_mismatch", f"{takes}, but is given {value}: {value.remedy or remedy}.")
         elif type_string((first := first_of.setdefault(parameter.group(position), value)).type) != text:
             message = f"{operator.label} needs one type for {first} and {value}: convert one with Cast."
             place.error("type_mismatch", message)

@@ -24,6 +24,7 @@ class Value:
     data: TensorProto | None = None  # of a small constant, for shape inference
     literal: Literal | None = None  # of a constant that takes the datatype each use needs
     is_past_classical: bool = False  # its shape was carried through an ai.onnx.ml op
+    remedy: str = ""  # for an op that cannot take it, where a Cast would not help
 
     @classmethod
     def of_constant(cls, name: str, constant: TensorProto | Literal) -> Self:

@@ -89,6 +89,7 @@ def _provenance(version: Version | None) -> dict[str, Any]:
         "note": stored.get("note"),
         "derived_from": stored.get("derived_from"),
         "optimization": stored.get("optimization"),
+        "labels": version.labels if version else {},
         "metadata": info.get("metadata", {}),
         "custom_ops": stored.get("custom_ops", info.get("custom_ops", [])),
         "warnings": warnings + [change.to_json() for change in (version.op_changes if version else ())],

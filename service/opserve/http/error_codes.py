@@ -65,6 +65,9 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         "unfit_repository": _at(
             "client", "start-up", means="Its files lack something, or need a step that is not supported."
         ),
+        "invalid_table": _at(
+            "client", means="A file of rows, or one of its rows, cannot be [scored](tables.md#files)."
+        ),
         "missing_extra": _at("client", "start-up", means="An optional part of opserve is not installed."),
     },
     "Access": {
@@ -280,7 +283,7 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         "value_does_not_fit": _at("error", means="A constant has a value that its datatype cannot hold."),
         "unknown_attribute": _at("error", means="The op has no such attribute."),
         "missing_attribute": _at("error", means="A required attribute is missing."),
-        "bad_attribute": _at("error", means="An attribute's value is not of the kind that the op takes."),
+        "bad_attribute": _at("error", means="An attribute's value is not one that the op takes."),
         "wrong_input_count": _at("error", means="A node has too few or too many inputs."),
         "wrong_output_count": _at("error", means="A node has too few or too many outputs."),
         "missing_input": _at("error", means="A required input of a node or of an inlined model is left out."),

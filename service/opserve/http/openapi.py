@@ -3,6 +3,7 @@
 from typing import Any
 
 _STRING, _OBJECT = {"type": "string"}, {"type": "object"}
+_RECORDS = {"type": "array", "items": _OBJECT}
 _NAMES = {"type": "array", "items": _STRING}
 
 
@@ -45,10 +46,17 @@ _WANTED = {"type": "array", "items": _object(["name"], name=_STRING, parameters=
 _ROWS = [[1, 2, 3]]
 _INFERENCE = {
     "/models/{name}/infer": (
-        "Infer, with nested lists by name",
-        _object(["inputs"], inputs=_OBJECT, outputs=_NAMES)
+        "Infer, with nested lists by name, or with records",
+        _object([], inputs=_OBJECT, records=_RECORDS, outputs=_NAMES)
         | {"examples": [{"inputs": {"a": _ROWS, "b": _ROWS}}]},
-        _object(["model", "version", "outputs"], model=_STRING, version={"type": "integer"}, outputs=_OBJECT),
+        _object(
+            ["model", "version"],
+            model=_STRING,
+            version={"type": "integer"},
+            outputs=_OBJECT,
+            records=_RECORDS,
+            ignored=_NAMES,
+        ),
     ),
     "/v2/models/{name}/infer": (
         "Infer, in the Open Inference Protocol (JSON, or JSON and binary tensors)",

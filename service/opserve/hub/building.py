@@ -17,11 +17,11 @@ from opserve.hub import network
 from opserve.hub.choices import Choices, Task
 from opserve.hub.embeddings import add_embedding, read_modules
 from opserve.hub.images import add_preprocessing, read_preprocessing
-from opserve.hub.names import repository_of
+from opserve.hub.names import origin_of
 from opserve.hub.pipeline import Pipeline
 from opserve.hub.repository import Repository, disk_fault, unfit
 from opserve.hub.scores import add_labels, add_score, rerank_activation
-from opserve.hub.tasks import read_task
+from opserve.hub.tasks import labels_of, read_task
 from opserve.hub.texts import add_tokenizer, read_tokenizing
 
 _RAW = (
@@ -31,7 +31,6 @@ _RAW = (
 
 class Built(NamedTuple):
     task: Task
-    labels: dict[str, list[str]] | None  # for the setting of that name
     notes: list[str]  # for the user
 
 
@@ -61,7 +60,7 @@ def build(given: str, choices: Choices, folder: Path) -> Built:
         if recipe.write:
             recipe.write(pipeline)
             model = _joined(pipeline, task)
-        origin = {"repository": repository_of(given), "commit": repository.commit, "file": file}
+        origin = {**origin_of(given), "commit": repository.commit, "file": file}
         onnx.helper.set_model_props(
             model,
             {p.key: p.value for p in model.metadata_props} | {ORIGIN: json.dumps(origin)},
@@ -69,7 +68,7 @@ def build(given: str, choices: Choices, folder: Path) -> Built:
         (folder / MODEL_FILE).write_bytes(model.SerializeToString())
     except OSError as error:
         raise disk_fault(error) from None
-    return Built(task, {"probabilities": pipeline.labels} if pipeline.labels else None, list(recipe.notes))
+    return Built(task, [*recipe.notes, *pipeline.notes])
 
 
 def _read_recipe(repository: Repository, choices: Choices, task: Task, file: str | None) -> _Recipe:
@@ -81,6 +80,10 @@ def _read_recipe(repository: Repository, choices: Choices, task: Task, file: str
         return _Recipe(
             partial(add_embedding, tokenizing=tokenizing, modules=modules), modules.root, tuple(modules.notes)
         )
+    if choices.pooling or choices.normalize is not None:
+        raise unfit(f"--pooling and --normalize are for embeddings, and the task is {task}; leave them out.")
+    repository.path("config.json")  # which says how many scores there are
+    config = repository.json("config.json")
     if task == "image-classification":
         front = partial(add_preprocessing, preprocessing=read_preprocessing(repository))
     else:
@@ -94,7 +97,7 @@ def _read_recipe(repository: Repository, choices: Choices, task: Task, file: str
     if task == "rerank":
         back = partial(add_score, activation=rerank_activation(repository))
     else:
-        back = partial(add_labels, repository=repository)
+        back = partial(add_labels, labels=labels_of(config), problem=config.get("problem_type"))
     return _Recipe(lambda pipeline: back(pipeline, pipeline.run_network(front(pipeline), ["logits"])))
 
 

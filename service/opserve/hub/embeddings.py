@@ -7,9 +7,11 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from opserve.codecs.tasks import PROMPT_PREFIX
+from opserve.errors import OpserveError
+from opserve.extras import need
 from opserve.hub.choices import Choices
 from opserve.hub.pipeline import Pipeline
-from opserve.hub.repository import Repository, need, unfit
+from opserve.hub.repository import Repository, unfit
 from opserve.hub.tasks import base_of
 from opserve.hub.texts import Tokenizing, add_tokenizer
 
@@ -39,15 +41,23 @@ class Modules(NamedTuple):
     after: list[Dense | None]  # None scales to length 1
     prompts: dict[str, str]
     default_prompt: str
+    dimensions: int  # that are kept; 0 for all
     notes: list[str]
 
 
 def read_modules(repository: Repository, choices: Choices) -> Modules:
     source, notes = repository, []
     is_stated = choices.pooling and choices.normalize is not None
-    if "modules.json" not in repository.files and not is_stated and (base := base_of(repository)):
-        source = Repository(base)
-        notes.append(f"Its pooling and longest input are those of {base}, from which it was converted.")
+    if "modules.json" not in repository.files and (base := base_of(repository)):
+        try:
+            source = Repository(base)
+            notes.append(
+                f"Its settings, such as the longest input, are those of {base}, from which it was converted."
+            )
+        except OpserveError:
+            if not is_stated:
+                raise
+            notes.append(f"{base}, from which it was converted, cannot be read; check --max-length yourself.")
     listed = [
         (str(each["type"]).rpartition(".")[2], _prefix(each["path"]))
         for each in source.json("modules.json", list)
@@ -72,7 +82,7 @@ def read_modules(repository: Repository, choices: Choices) -> Modules:
         source.json(f"{listed[1][1]}config.json") if listed else {},
     )
     saved = source.json("config_sentence_transformers.json")
-    prompts = saved.get("prompts") or {}
+    prompts = {name: text or "" for name, text in (saved.get("prompts") or {}).items()}
     if any(prompts.values()) and not pooling.get("include_prompt", True):
         raise unfit(
             f"{source.name} leaves its prompts out of the pooling, which is not supported; "
@@ -83,18 +93,19 @@ def read_modules(repository: Repository, choices: Choices) -> Modules:
         source.json(f"{root}sentence_bert_config.json"),
         [choices.pooling] if choices.pooling else _pooling_modes(source, pooling),
         after,
-        prompts if any(prompts.values()) else {},
+        prompts,
         prompts.get(saved.get("default_prompt_name"), ""),
+        int(saved.get("truncate_dim") or 0),
         notes,
     )
 
 
 def add_embedding(pipeline: Pipeline, tokenizing: Tokenizing, modules: Modules) -> None:
     texts: list[str | None] = [pipeline.text_input("text")]
-    if modules.prompts:
+    pipeline.metadata |= {PROMPT_PREFIX + name: text for name, text in modules.prompts.items()}
+    if any(modules.prompts.values()):
         default = numpy_helper.from_array(np.array(modules.default_prompt, object))
         pipeline.inputs.append({"name": "prompt", "datatype": "BYTES", "shape": [], "default": default})
-        pipeline.metadata |= {PROMPT_PREFIX + name: text for name, text in modules.prompts.items()}
         texts += [None, "prompt"]
     tokens = pipeline.run_network(
         add_tokenizer(pipeline, tokenizing, *texts), ["last_hidden_state", "token_embeddings"]
@@ -109,6 +120,8 @@ def add_embedding(pipeline: Pipeline, tokenizing: Tokenizing, modules: Modules) 
             pipeline.constant(f"dense{number}/{part}", getattr(dense, part)) for part in ("weight", "bias")
         )
         vector = pipeline.add(dense.activation, pipeline.add("Gemm", vector, weight, bias, transB=1))
+    if modules.dimensions:
+        vector = pipeline.add("Slice", vector, [0], [modules.dimensions], [1])
     pipeline.output("embedding", vector)
 
 

@@ -16,9 +16,10 @@ from typing import Any
 import onnx
 
 from opserve.errors import OpserveError
+from opserve.extras import need
 from opserve.graph.model_files import MODEL_FILE, read_model
 from opserve.hub.choices import Task
-from opserve.hub.repository import Repository, need, unfit
+from opserve.hub.repository import Repository, unfit
 from opserve.hub.tasks import architecture
 
 _CLASSES = {

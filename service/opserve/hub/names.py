@@ -1,5 +1,6 @@
 """Names a pulled model and its origin. The server uses it too, so it imports nothing of the hub."""
 
+import hashlib
 from pathlib import Path
 
 from opserve.errors import BadRequest
@@ -9,6 +10,14 @@ from opserve.store.names import is_model_name
 def repository_of(given: str) -> str:
     """A folder is known by its last part alone, since its path is nobody else's business."""
     return Path(given).resolve().name if Path(given).is_dir() else given
+
+
+def origin_of(given: str) -> dict[str, str]:
+    """Many folders are called `final` or `model`, so a hash of the path tells them apart."""
+    if not Path(given).is_dir():
+        return {"repository": given}
+    path_hash = hashlib.sha256(bytes(Path(given).resolve())).hexdigest()[:16]
+    return {"repository": repository_of(given), "path_hash": path_hash}
 
 
 def default_name(given: str) -> str:

@@ -24,7 +24,7 @@ class Pipeline:
         self.outputs: list[str] = []
         self.constants: dict[str, onnx.TensorProto] = {}
         self.metadata: dict[str, str] = {}
-        self.labels: list[str] = []
+        self.notes: list[str] = []  # for the user
 
     def text_input(self, name: str) -> str:
         self.inputs.append({"name": name, "datatype": "BYTES", "shape": ["N"]})
@@ -63,6 +63,10 @@ class Pipeline:
             )
         if (output := next((name for name in wanted if name in gives), None)) is None:
             raise unfit(f"The network gives {', '.join(gives[:8])}, and none is {wanted[0]!r}; {remedy}.")
+        if "attention_mask" in offered and "attention_mask" not in takes:
+            self.notes.append(
+                "Its network has no attention_mask, so send one text a request: padding changes answers."
+            )
         inputs = {name: self.add("Cast", offered[name], to=kind) for name, kind in takes.items()}
         self.nodes.append({"model": NETWORK, "inputs": inputs, "outputs": {output: output}})
         return self.add("Cast", output, to=onnx.TensorProto.FLOAT)

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -11,17 +12,8 @@ from typing import Any
 
 from opserve.codecs.json_errors import explain_json_error
 from opserve.errors import BadRequest, Forbidden, NotFound, OpserveError, Unavailable
+from opserve.extras import need
 from opserve.store.disk import NO_SPACE
-
-
-def need(module: str, extra: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        message = (
-            f"{purpose} needs opserve's '{extra}' extra; run `pip install '.[{extra}]'` in its checkout."
-        )
-        raise BadRequest(message, code="missing_extra") from None
 
 
 def unfit(message: str) -> BadRequest:
@@ -35,7 +27,10 @@ class Repository:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         self._hub = need("huggingface_hub", "hub", "Pulling")
         self.name, self.commit, self._tag = given, None, None
-        self._folder = Path(given) if Path(given).is_dir() else None
+        self._folder = Path(given) if given and Path(given).is_dir() else None
+        if not self._folder and (given.startswith((".", "/")) or "://" in given or Path(given).is_file()):
+            remedy = "give a name such as Xenova/all-MiniLM-L6-v2, or use `opserve upload` for one file"
+            raise NotFound(f"There is no folder {given[:200]!r}; {remedy}.", code="unknown_repository")
         if self._folder:
             if revision:
                 raise BadRequest(f"{given} is a folder, which has no revisions; leave --revision out.")
@@ -56,7 +51,8 @@ class Repository:
             )
         if self._folder:
             return self._folder / file
-        with self._explained():
+        with self._explained(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Not enough free disk space")  # the error will say so
             return Path(self._hub.hf_hub_download(self.name, file, revision=self.commit))
 
     def json(self, file: str, kind: type = dict) -> Any:

@@ -42,6 +42,8 @@ def read_tokenizing(
         earlier = [tokenizer["normalizer"]] if tokenizer.get("normalizer") else []
         tokenizer["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "Lowercase"}, *earlier]}
     limit = _max_length(repository, choices.max_length or settings.get("max_seq_length"), config, saved)
+    if limit < (choices.max_length or 0):
+        raise unfit(f"{repository.name} has positions for only {limit} tokens; lower --max-length.")
     tokenizer["truncation"] = {
         "direction": saved.get("truncation_side", "right").title(),
         "max_length": limit,

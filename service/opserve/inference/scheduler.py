@@ -19,7 +19,7 @@ from opserve.inference.overload import Backlog, HangUps, deadline_exceeded, too_
 from opserve.inference.queue import Queue
 from opserve.inference.request import Request, Run
 from opserve.inference.splits import TOKEN_BYTES, has_mixed_lengths, new_split, text_key
-from opserve.ipc.merging import Verdict, cut_outputs, merge_key, misshapen_output
+from opserve.ipc.merging import Verdict, check_tied, cut_outputs, merge_key, misshapen_output
 from opserve.settings import ModelSettings
 
 MAX_QUEUE_BYTES = 256 << 20
@@ -79,6 +79,8 @@ class Scheduler:
         tokens, queue = request.tokens, self.queue
         request.size = TOKEN_BYTES * sum(tokens.counts) if tokens else size_in_bytes(request.inputs)
         self._classify(request)
+        if request.key is None and self.verdict.tied_inputs:
+            check_tied(self.verdict, request.inputs)
         if queue.count:
             self.check_room(request.size)
             if self._sheds and self._would_be_late(request):

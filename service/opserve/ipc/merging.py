@@ -1,5 +1,6 @@
 """Stacks requests into a batch and cuts its outputs apart, for the server and for a worker's probes."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from opserve.codecs._compiled import cut_rows, row_key
 from opserve.codecs.values import Array, Values
+from opserve.errors import BadRequest
 
 DEFAULT_MASK = "attention_mask"
 
@@ -37,6 +39,7 @@ class Verdict:
     padding: Padding | None = None
     pending: bool = False  # real requests will decide
     is_plain: bool = False  # it has only standard ops, and none that may be run quantised
+    tied_inputs: tuple[str, ...] = ()  # a run fails unless they have equally many rows
 
     def to_json(self) -> dict[str, Any]:
         mask = self.padding and self.padding.mask
@@ -51,6 +54,16 @@ def merge_key(verdict: Verdict, inputs: Values) -> tuple[Hashable, int, int]:
         return key, rows, length if key else 0
     key, rows = row_key(inputs, verdict.batched_inputs, (), 0)
     return key, rows, 0
+
+
+def check_tied(verdict: Verdict, inputs: Values) -> None:
+    rows = {name: len(inputs[name]) for name in verdict.tied_inputs if np.ndim(inputs.get(name, 0))}
+    if len(counts := Counter(rows.values())) > 1:
+        [(usual, _)] = counts.most_common(1)
+        odd = ", ".join(f"{name!r} has {count}" for name, count in rows.items() if count != usual)
+        other = next(name for name, count in rows.items() if count == usual)
+        message = f"The inputs differ in their rows: {odd}, but {other!r} has {usual}; send equally many."
+        raise BadRequest(message, code="invalid_shape")
 
 
 def merge(verdict: Verdict, members: Sequence[Values], length: int, join: Join = np.concatenate) -> Values:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from opserve.codecs.interface import Interface
 from opserve.codecs.signature import Signature
 from opserve.errors import OpserveError, Problem
 from opserve.ipc.merging import Place, Verdict
@@ -67,6 +68,7 @@ class ValidationReport:
     metadata: Mapping[str, str]
     producer: str
     text_inputs: tuple[str, ...] = ()  # what the worker needs to count a request's tokens, if it can
+    labels: Mapping[str, list[str]] = field(default_factory=dict)  # from its metadata
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -80,6 +82,7 @@ class ValidationReport:
             "custom_ops": [op.to_json() for op in self.custom_ops],
             "metadata": dict(self.metadata),
             "producer": self.producer,
+            **({"labels": dict(self.labels)} if self.labels else {}),
         }
 
 
@@ -100,6 +103,13 @@ class LoadModel:
     session_options: Mapping[str, Any] = field(default_factory=dict)  # from a Triton configuration
     gentle: bool = False  # made-up input has ended a worker: try plain ones, and no probes
     plan: Plan | None = None  # from an earlier worker, which makes trials needless
+    labels: Mapping[str, list[str]] | None = None
+    columns: Mapping[str, list[str]] | None = None
+    fill: Mapping[str, Any] | None = None
+
+    def interface(self, signature: Signature) -> Interface:
+        """For the bodies that a worker reads, such as the example."""
+        return Interface("", 0, signature, self.labels or {}, columns=self.columns, fill=self.fill)
 
     @property
     def is_elastic(self) -> bool:

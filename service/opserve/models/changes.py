@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opserve.codecs.signature import Signature
-from opserve.errors import BadRequest, Conflict, InvalidModel, NotFound, Problem, unknown_model
+from opserve.errors import BadRequest, Conflict, InvalidModel, NotFound, unknown_model
 from opserve.models.admission import Refused, Terms, is_refused
 from opserve.models.model import Model
 from opserve.models.op_reload import OpReloader
 from opserve.models.registry import Registry
+from opserve.models.setting_checks import check_settings
 from opserve.models.states import Mode
 from opserve.models.version import Version
 from opserve.models.vetting import (
@@ -230,29 +230,10 @@ class Changes:
         needs_worker = not settings.same_worker(runner.worker_settings if runner else version.settings)
         if not needs_worker and (runner or changes.get("default_version") is None):
             if version.info:
-                _check_against(version.signature, (), changes)
+                check_settings(version.signature, (), settings, changes)
             return None
         async with self._slots:
             loaded = await version.launch(settings)
         with discarded_on_error(loaded):
-            _check_against(loaded.report.signature, loaded.report.problems, changes)
+            check_settings(loaded.report.signature, loaded.report.problems, settings, changes)
         return loaded
-
-
-def _check_against(signature: Signature, problems: tuple[Problem, ...], changes: Mapping[str, Any]) -> None:
-    def check(setting: str, given: list[str], side: str, known: list[str]) -> None:
-        if unknown := [name for name in given if name not in known]:
-            message = f"Setting {setting!r} names {unknown[0][:200]!r}, but the model's {side} are {known}."
-            raise BadRequest(message, code="invalid_settings")
-
-    mask = changes.get("padding_mask")
-    check(
-        "padding_mask",
-        [mask] if isinstance(mask, str) else [],
-        "inputs",
-        [port.name for port in signature.inputs],
-    )
-    check("labels", list(changes.get("labels") or ()), "outputs", [port.name for port in signature.outputs])
-    for problem in problems:
-        if problem.code == "example_failed" and changes.get("example") is not None:
-            raise BadRequest(problem.message, code="invalid_settings")

@@ -111,9 +111,7 @@ class Optimizer:
         supervisor, bounds = self._registry.supervisor, (options.max_error, options.min_agreement)
         try:
             model = supervisor.load_job(await version.files.path(), version.settings)
-            job = Optimize(
-                model, folder, examples, options.precision, *bounds, tuple(version.settings.labels or ())
-            )
+            job = Optimize(model, folder, examples, options.precision, *bounds, tuple(version.labels))
             return await supervisor.optimize(job, version.settings, report)
         except OpserveError:
             self._check_present(version)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opserve.errors import Conflict, OpserveError
-from opserve.hub.names import default_name, repository_of
+from opserve.hub.names import default_name, origin_of
 from opserve.models.admission import Terms
 from opserve.models.changes import Changes
 from opserve.models.registry import Registry
@@ -23,25 +23,22 @@ log = logging.getLogger(__name__)
 
 async def pull_all(registry: Registry, changes: Changes) -> None:
     for given in registry.settings.pull:
-        name, repository = default_name(given), repository_of(given)
+        name = default_name(given)
         record = await asyncio.to_thread(registry.store.read, name)
         if record and record.versions:
-            if all(
-                (origin_in(each.info) or {}).get("repository") != repository
-                for each in record.versions.values()
-            ):
+            origins = (origin_in(each.info) or {} for each in record.versions.values())
+            if not any(origin_of(given).items() <= origin.items() for origin in origins):
                 raise Conflict(
                     f"The store's model {name!r} is not from {given}; delete it, "
                     f"or use `opserve pull {given} --name NAME`."
                 )
+            log.info("The store has %s already; `opserve pull` would update it.", given)
             continue
         changes.check_name(name)
         log.info("Pulling %s.", given)
         async with in_thread(registry.store.staging) as folder:
             built = await _build(given, folder)
             await changes.publish(name, folder, Terms(), _CALLER, activate=True)
-        if built["labels"]:
-            await changes.change_settings(name, {"labels": built["labels"]}, _CALLER)
         for note in built["notes"]:
             log.info("%s", note)
     registry.watcher.has_pulled.set()

@@ -88,6 +88,10 @@ class Version:
         return origin_in(self.info)
 
     @property
+    def labels(self) -> dict[str, list[str]]:
+        return {**self.info.get("labels", {}), **(self.settings.labels or {})}
+
+    @property
     def tensors(self) -> ShownTensors:
         """As the Open Inference Protocol shows them."""
         merges = self.info.get("batching", {}).get("enabled", False)
@@ -255,7 +259,9 @@ class Version:
             return
         self.runner.scheduler.settings = self.settings
         self.takes_text = self.runner.token_counter is not None
-        self.interface = self.tensors.interface(self.name, self.number, self.settings.labels or {})
+        shared = self.runner.report.plan.verdict.shared_outputs
+        settings = self.settings.model_copy(update={"labels": self.labels})
+        self.interface = self.tensors.interface(self.name, self.number, settings, shared)
 
 
 def origin_in(info: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -1,13 +1,15 @@
 """Completes a model's tensors as Triton does, for the /v2 routes to show and to serve. Runs in the server."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from opserve.codecs.interface import Interface
 from opserve.codecs.reshapes import InputReshape, OutputReshape, agree
 from opserve.codecs.signature import Port, Signature
 from opserve.codecs.values import Shape
 from opserve.repository.triton import TritonConfig, TritonTensor
+from opserve.settings import ModelSettings
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,23 @@ class ShownTensors:
     inputs: tuple[ShownTensor, ...]
     outputs: tuple[ShownTensor, ...]
 
-    def interface(self, name: str, version: int, labels: Mapping[str, Sequence[str]]) -> Interface:
+    def interface(
+        self, name: str, version: int, settings: ModelSettings, shared_outputs: frozenset[str] = frozenset()
+    ) -> Interface:
+        make = partial(
+            Interface,
+            name,
+            version,
+            self.signature,
+            settings.labels or {},
+            columns=settings.columns,
+            fill=settings.fill,
+            shared_outputs=shared_outputs,
+        )
         if self.config is None:
             # Nobody has asked for Triton's shapes, so replies keep the model's own, and any rows.
             has_rows = any(_sizes(tensor.port)[:1] == (-1,) for tensor in self.inputs)
-            return Interface(name, version, self.signature, labels, classifies_rows=has_rows)
+            return make(classifies_rows=has_rows)
         inputs = {
             tensor.port.name: InputReshape(tensor.port.name, tensor.shape, _model_side(tensor))
             for tensor in self.inputs
@@ -44,7 +58,7 @@ class ShownTensors:
             if tensor.reshape is not None or not tensor.port.shape
         }
         listed = tuple(tensor.port.name for tensor in self.outputs)
-        return Interface(name, version, self.signature, labels, inputs, outputs, listed, self.has_batch_axis)
+        return make(inputs, outputs, listed, self.has_batch_axis)
 
 
 def complete_tensors(signature: Signature, config: TritonConfig | None, merges: bool) -> ShownTensors:

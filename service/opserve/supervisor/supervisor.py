@@ -241,6 +241,9 @@ class Supervisor:
             settings.threads,
             tuple(settings.providers),
             None if settings.example is None else orjson.dumps(settings.example),
+            labels=settings.labels,
+            columns=settings.columns,
+            fill=settings.fill,
         )
 
     def _memory_for(self, job: LoadModel, settings: ModelSettings, size: int) -> int:

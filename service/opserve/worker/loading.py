@@ -22,7 +22,7 @@ from opserve.worker.validation.categories import read_categories
 from opserve.worker.validation.checks import CheckedModel, check_model, explain_refusal
 from opserve.worker.validation.graph_faults import size_warnings, unused_node_warnings
 from opserve.worker.validation.ports import complete_signature
-from opserve.worker.validation.provenance import read_metadata, read_producer, used_ops
+from opserve.worker.validation.provenance import read_labels, read_metadata, read_producer, used_ops
 from opserve.worker.validation.trial import Trial, read_graph, try_out
 
 _QUICK_LOAD_SECONDS = 0.5
@@ -83,6 +83,7 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
         read_metadata(checked.model),
         read_producer(checked.model),
         counter.inputs if counter else (),
+        read_labels(checked.model),
     )
     del checked
     _return_freed_memory()

@@ -256,3 +256,24 @@ def test_junk_in_any_place_is_built_or_reported(data, junk):
     except InvalidModel as error:
         outcome = all(problem.path is not None for problem in error.problems)
     assert outcome
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("Subtract", "Sub"), ("Multiply", "Mul"), ("Softmx", "Softmax")]
+)
+def test_an_unknown_op_is_the_only_problem(typed, meant):
+    later = node("Mul", ["a", 2], "b"), node("Concat", ["b", "x"], "c", axis=1), node("Sigmoid", ["c"])
+    [problem] = problems(spec(node(typed, ["x", 1], "a"), *later))
+    assert f"did you mean {meant!r}" in problem.message
+
+
+def test_a_string_attribute_lists_its_values():
+    [problem] = problems(spec(node("LinearRegressor", ["x"], coefficients=[1, 2], post_transform="SIGMOID")))
+    assert "use one of NONE, SOFTMAX, LOGISTIC" in problem.message
+
+
+def test_a_zip_map_is_not_to_be_cast():
+    [problem] = problems(
+        spec(node("ZipMap", ["x"], "m", classlabels_int64s=[0, 1]), node("Cast", ["m"], to="FP32"))
+    )
+    assert problem.message.endswith("use 'x', the tensor before the ZipMap.")

@@ -32,7 +32,7 @@ def describe_model(model: ModelProto, *, every_domain: bool = False) -> dict[str
     model, kernels = without_functions(model), read_kernels(model)
     catalogue = Catalogue(opsets_of(model))
     catalogue.adopt({}, kernels)
-    graph = _Describer(catalogue, every_domain).graph(model.graph)
+    graph = _Describer(catalogue, every_domain, model.producer_name == "opserve").graph(model.graph)
     return _without_empty(
         format=FORMAT,
         opset={domain_label(domain): number for domain, number in sorted(opsets_of(model).items())},
@@ -48,7 +48,8 @@ def _without_empty(**fields: Any) -> dict[str, Any]:
 
 
 class _Describer:
-    def __init__(self, catalogue: Catalogue, every_domain: bool) -> None:
+    def __init__(self, catalogue: Catalogue, every_domain: bool, keeps_docs: bool) -> None:
+        self._keeps_docs = keeps_docs  # exporters fill them with stack traces
         self._catalogue = catalogue
         self._every_domain = every_domain
 
@@ -80,6 +81,7 @@ class _Describer:
             op=node.op_type,
             domain=domain_label(domain) if stated else None,
             name=name,
+            doc=self._keeps_docs and node.doc_string,
             inputs=[reference or None for reference in node.input],
             outputs=[output or None for output in node.output],
             attributes=self._attributes(node, domain),

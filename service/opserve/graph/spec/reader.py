@@ -156,10 +156,13 @@ class GraphReader:
             return
         name = draft.node_names.take(self.prefix + fields["name"]) if fields.get("name") else None
         made = self.expand(self, operator, inputs, outputs, attributes, name) if self.expand else None
+        # After a faulty node, literals settle on a type by default, and what follows from that may be false.
+        given = list(filter(None, inputs)) if place.found else []
+        is_guess = any(v.literal for v in given) and not all(v.type.WhichOneof("value") for v in given)
         made = made or self.scope.add_node(
-            operator, inputs, outputs, attributes, place, name=name, strict=self.strict
+            operator, inputs, outputs, attributes, place, name=name, strict=self.strict, doc=fields.get("doc")
         )
-        if made:
+        if made and not is_guess:
             self.values.update(
                 (n, v) for n, v in zip(fields["outputs"], made, strict=True) if n and isinstance(n, str)
             )

@@ -96,6 +96,7 @@ DEFINITIONS: dict[str, Any] = {
             "op": _field("string", "The name of an operator, as `GET /ops` lists it."),
             "domain": _field("string", "The operator's domain, where its name alone would find another."),
             "name": _NODE_NAME,
+            "doc": _field("string", "A note for whoever reads the spec."),
             "inputs": _field(
                 "array",
                 "References, literals, or null to skip an optional input.",
@@ -123,13 +124,16 @@ DEFINITIONS: dict[str, Any] = {
                 "integer", "Its version. Without it, the default one at build time.", minimum=1
             ),
             "name": _NODE_NAME,
+            "doc": _field("string", "A note for whoever reads the spec."),
             "inputs": _field(
                 "object",
                 "What each of the model's inputs gets.",
                 additionalProperties=_one_of("reference", "literal", "tensor"),
             ),
             "outputs": _field(
-                "object", "New names for the model's outputs.", additionalProperties=_one_of("reference")
+                "object",
+                "New names for the model's outputs, or for tensors inside it.",
+                additionalProperties=_one_of("reference"),
             ),
         },
     ),

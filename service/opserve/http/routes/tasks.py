@@ -89,6 +89,7 @@ async def embeddings(server: Server, who: User, request: Request) -> Response:
     )
 
 
+@user.post("/v2/rerank", include_in_schema=False)  # which Cohere's newer client calls
 @user.post(
     "/v1/rerank", openapi_extra=json_body(_Rerank.model_json_schema() | {"examples": [_RERANK_EXAMPLE]})
 )
@@ -148,7 +149,7 @@ def _prompt(version: Version, name: str | None) -> Values:
     }
     if name not in prompts:
         raise BadRequest(f"The model has no prompt {name[:80]!r}; its prompts are {sorted(prompts)}.")
-    return {"prompt": np.array(prompts[name], object)}
+    return {"prompt": np.array(prompts[name], object)} if any(prompts.values()) else {}
 
 
 async def _answer(

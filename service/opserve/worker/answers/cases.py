@@ -18,7 +18,9 @@ from opserve.codecs.json_lines import decode_text, read_bodies
 from opserve.codecs.signature import Port
 from opserve.codecs.values import Values
 from opserve.errors import BadRequest
+from opserve.worker.answers.tables import TableCase
 
+_KEYS = {"inputs", "outputs", "table"}  # lines that have none of them are the rows of a table
 _DATA_FILE = re.compile(r"(input|output)_([0-9]+)\.pb")
 
 
@@ -26,6 +28,7 @@ class Case(NamedTuple):
     place: str  # for messages
     inputs: Callable[[], Values]  # raises BadRequest if the model does not take them
     outputs: dict[str, Any]
+    table: TableCase | None = None  # which finds the expected outputs, once the actual ones are known
 
 
 def read_cases(folder: Path, interface: Interface) -> Iterator[Case]:
@@ -36,8 +39,10 @@ def read_cases(folder: Path, interface: Interface) -> Iterator[Case]:
             data_sets[file.parent].append(file)
         else:
             name = str(file.relative_to(folder))
-            for place, body in read_bodies(name, decode_text(name, file.read_bytes())):
-                yield _from_json(place, body, interface)
+            bodies = list(read_bodies(name, decode_text(name, file.read_bytes())))
+            if all(isinstance(body, dict) and body and _KEYS.isdisjoint(body) for _, body in bodies):
+                bodies = [(name, {"table": [body for _, body in bodies]})]
+            yield from (_from_json(place, body, interface) for place, body in bodies)
     for parent, files in data_sets.items():
         yield _from_data_set(parent.relative_to(folder).name or "The data set", files, interface)
 
@@ -51,6 +56,9 @@ def _from_json(place: str, body: Any, interface: Interface) -> Case:
         case {"inputs": dict(inputs), "outputs": dict(outputs)} if outputs:
             request = json.dumps({"inputs": inputs}).encode()
             return Case(place, lambda: PLAIN.decode(interface.compiled, request, None, None)[0], outputs)
+        case {"table": list(rows)} if rows and all(isinstance(row, dict) for row in rows):
+            table = TableCase(place, rows, bool(body.get("is_text")), interface)
+            return Case(place, partial(_checked, interface, table.inputs()), {"": [None] * len(rows)}, table)
     raise BadRequest(
         f'{place} is not a check; write it as {{"inputs": {{"x": [[1]]}}, "outputs": {{"y": [2]}}}}.'
     )

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from opserve.codecs.interface import Interface
 from opserve.codecs.values import Values
 from opserve.errors import BadRequest, OpserveError
 from opserve.ipc.messages import Checks, RunChecks
@@ -23,8 +22,12 @@ def run_checks(job: RunChecks, scratch: Path) -> dict[str, Any]:
     session, signature = open_session(job.model, scratch)
     tally = _Tally(job.checks)
     try:
-        for case in read_cases(job.checks.folder, Interface("", 0, signature)):
-            tally.add(case, _answer(session, case))
+        for case in read_cases(job.checks.folder, job.model.interface(signature)):
+            answer = _answer(session, case)
+            if case.table and not isinstance(answer, str):
+                expected, answer = case.table.paired(answer)
+                case = case._replace(outputs=expected)
+            tally.add(case, answer)
     except BadRequest as error:
         raise BadRequest(error.message, code="invalid_checks") from None
     return tally.to_json()
@@ -32,10 +35,11 @@ def run_checks(job: RunChecks, scratch: Path) -> dict[str, Any]:
 
 def _answer(session: Session, case: Case) -> Values | str:
     """The outputs that the case expects, or why there are none."""
-    if unknown := [name for name in case.outputs if name not in session.output_names]:
+    wanted = list(session.output_names if case.table else case.outputs)
+    if unknown := [name for name in wanted if name not in session.output_names]:
         return f"The model has no output {unknown[0][:200]!r}; its outputs are {list(session.output_names)}."
     try:
-        return session.run(case.inputs(), list(case.outputs))
+        return session.run(case.inputs(), wanted)
     except OpserveError as error:
         return error.message
     except Exception as error:  # the runtime's errors have no common base

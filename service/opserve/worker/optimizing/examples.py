@@ -10,7 +10,6 @@ import numpy as np
 
 from opserve.codecs._compiled import write_json
 from opserve.codecs.codec import PLAIN
-from opserve.codecs.interface import Interface
 from opserve.codecs.values import Values
 from opserve.errors import BadRequest, OpserveError, Problem
 from opserve.ipc.merging import cut_inputs, merge_key
@@ -35,9 +34,12 @@ class Examples(NamedTuple):
 
 def read_examples(job: Optimize, original: Candidate) -> Examples:
     if job.examples:
-        source, solos = "request", _answered(original, job.examples.read_bytes().splitlines(), "Example {}")
+        source, solos = (
+            "request",
+            _answered(job, original, job.examples.read_bytes().splitlines(), "Example {}"),
+        )
     elif job.model.example:
-        source, solos = "setting", _answered(original, [job.model.example], "The example setting")
+        source, solos = "setting", _answered(job, original, [job.model.example], "The example setting")
     else:
         source, solos = "made up", _made_up(original)
     if len(solos) > 1:
@@ -52,9 +54,9 @@ def read_examples(job: Optimize, original: Candidate) -> Examples:
     return Examples(source, solos, solos)
 
 
-def _answered(original: Candidate, bodies: list[bytes], label: str) -> list[Solo]:
+def _answered(job: Optimize, original: Candidate, bodies: list[bytes], label: str) -> list[Solo]:
     """Shuffled, since a file is often sorted. A row that is given twice could end up judging itself."""
-    interface = Interface("", 0, original.signature)
+    interface = job.model.interface(original.signature)
     distinct: dict[bytes, tuple[int, Values]] = {}
     for index, body in enumerate(bodies):
         try:

@@ -1,7 +1,11 @@
 """Reads in a worker what a model depends on and what it says of itself: the user's ops, and its metadata."""
 
-import onnx
+import contextlib
 
+import onnx
+import orjson
+
+from opserve.codecs.tasks import LABELS
 from opserve.graph.catalogue import RUNTIME_DOMAINS
 from opserve.graph.operators import canonical_domain
 from opserve.graph.traversal import all_nodes
@@ -12,6 +16,7 @@ from opserve_ops.kernels import KERNEL_DOMAIN, METADATA_KEY
 # Metadata is kept in the store's log, and some files hold a whole vocabulary in theirs.
 _LONGEST_TEXT = 4096
 _MOST_ENTRIES = 100
+_MOST_LABEL_BYTES = 1 << 20
 
 
 def loaded_ops() -> tuple[UserOp, ...]:
@@ -29,8 +34,17 @@ def used_ops(model: onnx.ModelProto) -> tuple[UserOp, ...]:
 
 def read_metadata(model: onnx.ModelProto) -> dict[str, str]:
     """Without the source of kernels, which only a download may show."""
-    entries = [entry for entry in model.metadata_props if entry.key != METADATA_KEY]
+    entries = [entry for entry in model.metadata_props if entry.key not in (METADATA_KEY, LABELS)]
     return {_text(entry.key): _text(entry.value) for entry in entries[:_MOST_ENTRIES]}
+
+
+def read_labels(model: onnx.ModelProto) -> dict[str, list[str]]:
+    """Any file may have this key, with any text."""
+    for entry in model.metadata_props:
+        if entry.key == LABELS and len(entry.value) <= _MOST_LABEL_BYTES:
+            with contextlib.suppress(ValueError, TypeError, AttributeError):
+                return {name: list(map(str, names)) for name, names in orjson.loads(entry.value).items()}
+    return {}
 
 
 def read_producer(model: onnx.ModelProto) -> str:

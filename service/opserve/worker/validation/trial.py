@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import onnx
 
 from opserve.batching.analysis import analyse_rows
+from opserve.batching.tied_inputs import tied_inputs
 from opserve.codecs._compiled import size_in_bytes
 from opserve.codecs.codec import PLAIN
-from opserve.codecs.interface import Interface
 from opserve.codecs.signature import Signature
 from opserve.codecs.values import Values
 from opserve.errors import OpserveError, Problem
@@ -41,6 +41,8 @@ def read_graph(job: LoadModel, model: onnx.ModelProto, signature: Signature) -> 
         return Verdict(False, "Batching is turned off in the model's settings.")
     rows = analyse_rows(model)
     verdict = Verdict(rows.independent, rows.reason, rows.node, rows.batched_inputs, rows.shared_outputs)
+    if rows.independent:
+        verdict = replace(verdict, tied_inputs=tied_inputs(model.graph, rows.batched_inputs))
     if job.batching == "auto":
         return replace(verdict, is_plain=_is_plain(model))
     free = (p.name for p in signature.inputs if not p.optional and p.shape and type(p.shape[0]) is not int)
@@ -87,7 +89,7 @@ def _run_example(job: LoadModel, session: Session, signature: Signature, trial: 
     if job.example is None:
         return None
     try:
-        inputs = PLAIN.decode(Interface("", 0, signature).compiled, job.example, None, None)[0]
+        inputs = PLAIN.decode(job.interface(signature).compiled, job.example, None, None)[0]
         return _timed_run(session, inputs, trial)
     except OpserveError as error:
         message = f"This version does not take the example setting; correct one of the two. {error.message}"
