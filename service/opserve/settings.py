@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,6 +25,8 @@ from opserve.system.machine import usable_cores, usable_memory
 
 DEFAULT_PORT = 8000
 MAX_INSTANCES = 64
+
+_EXAMPLES: dict[int | str, str] = {"shadow": '; write it as {"version": 4, "share": 0.1}'}
 
 Fields = TypeVar("Fields", bound=BaseModel)
 
@@ -135,6 +138,13 @@ class ServerSettings(BaseModel):
         return (token.strip() or None) if isinstance(token, str) else token
 
 
+class Shadow(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    version: int = Field(ge=0, lt=10**18, description="The candidate.")
+    share: int | float = Field(default=1, ge=0, le=1, description="Of the default version's requests.")
+
+
 class ModelSettings(BaseModel):
     """They belong to a model's name. null means that the server chooses."""
 
@@ -147,7 +157,13 @@ class ModelSettings(BaseModel):
         default=False, description="Refuse an upload with a warning that callers would feel."
     )
     pinned: bool = Field(default=False, description="No upload becomes the default version.")
-    batching: Literal["auto", "on", "off"] = "auto"
+    traffic: dict[str, Annotated[int | float, Field(ge=0, le=1e9)]] | None = Field(
+        default=None, description="Weights by version, for requests that name none."
+    )
+    shadow: Shadow | None = Field(default=None, description="Also run a share on a version, and compare.")
+    batching: Literal["auto", "on", "off"] = Field(
+        default="auto", description="Whether requests are merged: auto, on or off."
+    )
     max_batch_rows: int | None = Field(default=None, ge=1, le=2**31, description="Rows in one run.")
     max_delay_ms: int | float = Field(
         default=0, ge=0, le=60_000, description="How long a batch may wait to fill."
@@ -188,6 +204,20 @@ class ModelSettings(BaseModel):
             raise ValueError("it has an integer beyond 64 bits, or is nested too deeply") from None
         return example
 
+    @field_validator("traffic")
+    @classmethod
+    def _check_weights(cls, traffic: dict[str, float] | None) -> Any:
+        is_version = re.compile(r"0|[1-9][0-9]{0,17}").fullmatch
+        if traffic is not None and not (all(map(is_version, traffic)) and any(traffic.values())):
+            raise ValueError('give weights by version, not all 0, as in {"3": 90, "4": 10}')
+        return traffic
+
+    @property
+    def rollout(self) -> dict[int, str]:
+        """The versions that `traffic` and `shadow` name, each with that setting."""
+        named = {self.shadow.version: "shadow"} if self.shadow else {}
+        return named | dict.fromkeys(map(int, self.traffic or ()), "traffic")
+
     @classmethod
     def understood(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
         """A newer server on the same store may have written keys or values that this one lacks."""
@@ -205,6 +235,7 @@ class ModelSettings(BaseModel):
         except ValidationError as error:
             faults = {
                 str(fault["loc"][0]): fault["msg"].removeprefix("Value error, ")
+                + _EXAMPLES.get(fault["loc"][0], "")
                 for fault in reversed(error.errors())
             }
         known = ", ".join(cls.model_fields)

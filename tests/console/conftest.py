@@ -1,9 +1,11 @@
+import os
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support.servers import require_program
 
-PATIENCE_MS = 30_000
+PATIENCE_MS = 12_000
 
 
 @pytest.fixture(scope="package")
@@ -14,11 +16,18 @@ def tab():
     """
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        # Playwright adds the flags that keep Chromium from calling home.
-        browser = playwright.chromium.launch(
-            executable_path=require_program("chromium"), args=["--disable-gpu", "--disable-quic"]
-        )
-        tab = browser.new_page(viewport={"width": 1440, "height": 860})
+        if os.environ.get("OPSERVE_TEST_BROWSER") == "firefox":
+            # Playwright switches off its telemetry and updates, and drives this build through WebDriver BiDi.
+            browser = playwright.firefox.launch(
+                channel="moz-firefox", executable_path=require_program("firefox-esr")
+            )
+        else:
+            # Playwright adds the flags that keep Chromium from calling home.
+            flags = ["--disable-gpu", "--disable-quic"]
+            browser = playwright.chromium.launch(executable_path=require_program("chromium"), args=flags)
+        # Firefox cannot emulate these.
+        as_they_are = dict.fromkeys(("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null")
+        tab = browser.new_page(viewport={"width": 1440, "height": 860}, **as_they_are)
         tab.set_default_timeout(PATIENCE_MS)
         yield tab
 
@@ -31,7 +40,9 @@ def page(tab):
         "pageerror": lambda error: faults.append(error.stack),
         "dialog": lambda dialog: (faults.append(f"alert {dialog.message}"), dialog.dismiss()),
         "console": lambda line: "Content Security Policy" in line.text and faults.append(line.text),
-        "request": lambda sent: "//127.0.0.1:" in sent.url or faults.append(sent.url),
+        "request": lambda sent: (
+            "//127.0.0.1:" in sent.url or sent.url.startswith("data:") or faults.append(sent.url)
+        ),
     }
     for event, listener in listeners.items():
         tab.on(event, listener)

@@ -1,14 +1,27 @@
 """The list of models, and validating and uploading beside it."""
 
 import json
+import re
 
 import numpy as np
 import onnx
 import pytest
 from playwright.sync_api import expect
 
-from support.console import DOUBLE, PAIR, button, choose_file, open_model, region
+from support.console import DOUBLE, PAIR, agree, button, choose_file, open_model, region
 from support.models import parse
+from support.servers import wait_for
+
+HELD_OP = """
+import pathlib, time, opserve_ops
+
+@opserve_ops.op(inputs=["FP32"], outputs=[{{"like": 0}}])
+def Held(x):
+    pathlib.Path("{folder}/loading").touch()
+    while not pathlib.Path("{folder}/go").exists():
+        time.sleep(0.02)
+    return x
+"""
 
 
 def drop(page, name, text):
@@ -32,7 +45,7 @@ def test_the_list_follows_the_server(page, server):
 
     mixing = server.upload("listed", parse("(float[N, 2] x) => (float[N, 2] y) { y = Softmax<axis = 0>(x) }"))
     expect(row.locator("td")).to_have_text(
-        ["listed", "ready", "12", f"batching off{mixing['batching']['reason']}"]
+        ["listed", "ready", "12", f"batching off{mixing['batching']['reason']} Show the node"]
     )
     expect(row.get_by_label("Version 2, the default")).to_be_visible()
     row.get_by_label("Version 1").click()
@@ -55,6 +68,7 @@ def test_a_dropped_spec_is_validated_and_then_uploaded(page, server):
     expect(form).to_contain_text("Stored as Dropped-spec-1, version 1, which is the default.")
     assert server.infer("Dropped-spec-1", {"x": [[1, 2]]}) == {"y": [[2, 4]]}
     button(page, "Upload").click()
+    agree(page, "Replace version 1 as the default of Dropped-spec-1?", "Replace")
     expect(form).to_contain_text("Already stored")
 
 
@@ -68,7 +82,8 @@ def test_every_problem_is_shown(page, server):
     page.goto(f"{server.url}/ui")
     for name, content, route in [("bad.json", spec, "/build"), ("bad.onnx", model, "/validate")]:
         messages = [
-            problem["message"] for problem in server.http.post(route, content=content).json()["problems"]
+            problem["message"].replace("`", "")
+            for problem in server.http.post(route, content=content).json()["problems"]
         ]
         assert len(messages) >= 2
         for action in ("Validate", "Upload"):
@@ -105,7 +120,7 @@ def slow_uplink(page):
 
 
 @pytest.mark.usefixtures("slow_uplink")
-def test_a_slow_upload_shows_progress_and_can_be_cancelled(page, server):
+def test_in_chromium_a_slow_upload_shows_progress_and_can_be_cancelled(page, server):
     page.goto(f"{server.url}/ui")
     button(page, "Validate").click()
     expect(page.get_by_role("alert")).to_have_text("Choose a model or a spec first.")
@@ -130,3 +145,52 @@ def test_failures_say_what_is_wrong(page, start_server, tmp_path):
     expect(page.locator(".model-list tbody tr")).to_contain_text("failed")
     server.stop()
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+
+
+def test_an_upload_never_replaces_a_live_model_silently(page, server):
+    server.upload("live", DOUBLE)
+    other = parse("(float[N, 5] z) => (float[N, 5] y) { y = Neg(z) }").SerializeToString()
+    page.goto(f"{server.url}/ui")
+    form, name = region(page, "Add a model"), page.get_by_label("Name")
+    choose_file(page, "model.onnx", other)
+    expect(name).to_have_value("")
+    name.fill("live")
+    button(page, "Validate").click()
+    expect(form.locator(".problems")).to_contain_text("'z'")
+    button(page, "Upload").click()
+    agree(page, "Replace version 1 as the default of live?", "Replace")
+    agree(page, "'z'", "Cancel")
+    expect(form).to_contain_text("version 2, which is not the default")
+    assert server.describe("live")["version"] == 1
+    choose_file(page, "next.onnx", other)
+    expect(name).to_have_value("next")
+
+    choose_file(page, "junk.onnx", b"\x08")
+    button(page, "Upload").click()
+    expect(page.get_by_role("alert")).to_be_visible()
+    expect(page.get_by_role("alert")).not_to_contain_text(re.compile("curl|`"))
+
+
+def test_an_upload_can_be_cancelled_as_it_loads_and_outlasts_its_page(page, start_server, tmp_path):
+    (tmp_path / "held.py").write_text(HELD_OP.format(folder=tmp_path))
+    server, held = (
+        start_server("--ops", "held.py"),
+        parse("(float[N] x) => (float[N] y) { y = user.Held(x) }"),
+    )
+    page.goto(f"{server.url}/ui")
+
+    def upload(name):
+        (tmp_path / "loading").unlink(missing_ok=True)
+        choose_file(page, f"{name}.onnx", held.SerializeToString())
+        button(page, "Upload").click()
+        wait_for(lambda: page.title() and (tmp_path / "loading").exists())
+
+    upload("dropped")
+    button(page, "Cancel").click()
+    wait_for(lambda: not server.workers())
+    upload("kept")
+    page.get_by_role("link", name="Ops", exact=True).click()
+    expect(page.get_by_label("Search ops")).to_be_visible()
+    (tmp_path / "go").touch()
+    expect(page.get_by_role("log")).to_contain_text("Stored as kept")
+    assert [model["name"] for model in server.http.get("/models").json()["models"]] == ["kept"]

@@ -19,3 +19,22 @@ def test_ops_are_found_by_name_domain_and_description(page, server):
     page.get_by_role("link", name="MeanPool").click()
     page.reload()
     expect(region(page, "Schema").get_by_role("row", name="normalize")).to_contain_text("default 0")
+
+
+def test_the_search_the_address_and_the_docs(page, server):
+    page.goto(f"{server.url}/ui#/ops/ai.onnx/Nothing")
+    schema, search = region(page, "Schema"), page.get_by_label("Search ops")
+    expect(schema).to_contain_text("no op ai.onnx Nothing")
+    for query in ("adds two vectors", "add_vectors"):
+        search.fill("")
+        page.locator(".op-list a").last.scroll_into_view_if_needed()
+        search.fill(query)
+        expect(schema.get_by_role("heading", level=2)).to_have_text("AddVectors")
+        assert page.url.endswith("/AddVectors")
+        assert page.locator(".op-list").evaluate("list => list.scrollTop") == 0
+    search.fill("Add")
+    expect(schema.locator("strong")).to_contain_text("broadcasting")
+    expect(schema).not_to_contain_text("**")
+    search.fill("Erf")
+    expect(schema.locator("dd").last).to_contain_text("FP32")
+    expect(schema.locator("dd").last).not_to_contain_text("BF16")

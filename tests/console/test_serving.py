@@ -70,6 +70,26 @@ def test_the_console_works_under_a_prefix(page, server, proxied):
 def test_the_reference_lists_the_routes_under_a_prefix(page, proxied):
     page.goto(f"{proxied}/docs")
     expect(page.locator('.opblock-get [data-path="/models"]')).to_be_visible()
+    page.get_by_role("link", name="opserve console").click()
+    expect(page).to_have_url(f"{proxied}/ui")
+
+
+def test_no_page_overflows_a_phone(page, server):
+    for _ in range(2):
+        server.upload("a-model-with-quite-a-long-name-for-a-phone", DOUBLE | {"doc": str(_)})
+    tabs = ("timings", "try", "inspect", "details", "versions", "rollout", "settings")
+    paths = [f"ui#/models/a-model-with-quite-a-long-name-for-a-phone/{tab}" for tab in tabs]
+    size = page.viewport_size
+    page.set_viewport_size({"width": 360, "height": 700})
+    try:
+        for path in ("ui#/models", "ui#/ops/ai.onnx/Resize", *paths, "docs"):
+            page.goto("about:blank")
+            page.goto(f"{server.url}/{path}")
+            expect(page.locator("main :is(td, input, .opblock):visible").first).to_be_visible()
+            widths = "[document.body, document.querySelector('main')].map(each => each.scrollWidth)"
+            assert max(page.evaluate(widths)) <= 360, path
+    finally:
+        page.set_viewport_size(size)
 
 
 @pytest.mark.slow

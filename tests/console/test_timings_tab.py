@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from support.console import DOUBLE, PAIR, button, open_model, region, serve_with_timings
+from support.console import DOUBLE, PAIR, agree, button, open_model, region, serve_with_timings
 from support.models import parse
 from support.timings import read_timings
 
@@ -40,10 +40,10 @@ def column(page, key):
 def test_the_graph_is_coloured_by_each_nodes_share(page, server, net):
     open_model(page, server, "net")
     for row in net["nodes"]:
-        label = box(page, row["sources"][-1]).locator(".share")
+        label = box(page, row["sources"][0]).locator(".share")
         expect(label).to_contain_text("%")
         assert float(label.text_content().strip("<%")) == pytest.approx(100 * row["share"], abs=0.1)
-    expect(box(page, "product").locator(".share")).to_have_text("fused")
+    expect(box(page, "bias").locator(".share")).to_have_text("fused")
     expect(box(page, "folded")).to_contain_class("untimed")
 
     def lightness(row):
@@ -119,6 +119,7 @@ def test_timings_arrive_live_and_can_be_saved_and_reset(page, server):
         button(page, "Save trace").click()
     assert json.loads(saved.value.path().read_text()) == read_timings(server, "lively", format="trace")
     button(page, "Reset").click()
+    agree(page, "lively", "Forget them")
     expect(column(page, "name")).to_have_count(0)
     assert read_timings(server, "lively")["runs"] == 0
 
@@ -181,3 +182,26 @@ def test_a_graph_too_tangled_to_draw_leaves_the_table(page, server):
     expect(region(page, "Graph")).to_have_text(reply.json()["error"])
     column(page, "name").first.click()
     expect(region(page, "Selection")).to_contain_text("Add")
+
+
+def test_a_click_survives_a_refresh_and_long_names_are_whole(page, server):
+    name = "/encoder/layer.11/attention/output/LayerNorm/ReduceMean_1"
+    serve_with_timings(
+        server, "clicked", parse(f'(float[N] x) => (float[N] y) {{ ["{name}"] y = Sin(x) }}'), {"x": [1]}
+    )
+    open_model(page, server, "clicked")
+    cell = column(page, "name").get_by_role("button")
+    cell.hover()
+    assert cell.evaluate("e => e.scrollWidth <= e.clientWidth")
+    page.mouse.down()
+    server.infer("clicked", {"x": [1]})
+    expect(region(page, "Stages")).to_contain_text("2 requests")
+    page.mouse.up()
+    expect(region(page, "Selection")).to_contain_text(name)
+
+
+def test_the_node_that_forbids_batching_is_linked(page, server):
+    server.upload("mixing", parse("(float[N] x) => (float[N] y) { a = Neg(x) [across] y = Softmax(a) }"))
+    open_model(page, server, "mixing", "details")
+    page.get_by_role("link", name="Show the node").click()
+    expect(page.locator(".box.selected .name")).to_have_text("across")

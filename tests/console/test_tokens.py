@@ -6,17 +6,17 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from support.console import DOUBLE, button, choose_file, region
+from support.console import DOUBLE, agree, button, choose_file, region
 from support.servers import Server, run_cli, wait_for
 
-API, ADMIN = "reader-7f3a", "keeper-91bc"
+API, ADMIN = "reader-7f3a", "kéeper-€91"
 
 
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     tokens = {"OPSERVE_API_TOKEN": API, "OPSERVE_ADMIN_TOKEN": ADMIN}
     with Server(tmp_path_factory.mktemp("guarded"), env=tokens) as server:
-        server.http.headers["authorization"] = f"Bearer {ADMIN}"
+        server.http.headers = {"authorization": f"Bearer {ADMIN}".encode()}
         server.upload("guarded", DOUBLE)
         yield server
 
@@ -88,5 +88,14 @@ def test_a_named_token_of_the_wrong_role_is_asked_for_again(page, start_server, 
     expect(region(page, "About")).to_contain_text("<i>first</i>")
     page.goto(f"{server.url}/ui#/models/team/timings")
     button(page, "Reset").click()
+    agree(page, "team", "Forget them")
     answer(page, "a token with the role admin", made["admin"]["token"])
     wait_for(lambda: "status=200 " in "".join(line for line in server.log.splitlines() if "DELETE" in line))
+
+
+def test_a_token_that_is_declined_or_cannot_be_sent(page, guarded):
+    page.goto(f"{guarded.url}/ui")
+    page.get_by_label("Token", exact=True).fill("a\tb")
+    assert "control character" in page.get_by_label("Token", exact=True).evaluate("e => e.validationMessage")
+    button(page, "Cancel").click()
+    expect(page.locator(".model-list")).to_have_text("The models could not be listed.")

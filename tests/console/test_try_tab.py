@@ -1,12 +1,14 @@
 """The try-it form and its curl command."""
 
+import io
 import json
 import subprocess
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
-from support.console import DOUBLE, button, open_model, region
+from support.console import DOUBLE, button, choose_file, open_model, region
 from support.models import parse
 from support.servers import require_program
 
@@ -46,7 +48,7 @@ def test_the_made_up_request_is_valid_and_curl_gives_the_same(page, server, tmp_
     assert json.loads(send(page)) == run_curl(page, tmp_path)
 
 
-def test_the_example_comes_first_with_all_its_digits_and_quotes(page, server, tmp_path):
+def test_in_chromium_the_example_comes_first_with_all_its_digits_and_quotes(page, server, tmp_path):
     model = parse("(int64[N] a, string[N] b) => (int64[N] y, string[N] z) { y = Neg(a)  z = Identity(b) }")
     text = 'it\'s $HOME `id` \\ "é"\n  !'
     server.upload("try-example", model, example={"inputs": {"a": [2**62 + 1], "b": [text]}})
@@ -79,3 +81,35 @@ def test_edits_reach_the_command_and_errors_are_shown(page, server, tmp_path):
     page.get_by_role("link", name="Try it").click()
     button(page, "Send").click()
     expect(page.get_by_role("alert")).to_have_text(run_curl(page, tmp_path)["error"])
+
+
+def test_what_was_typed_stays_and_the_reply_is_shown_as_it_came(page, server, tmp_path):
+    graph = """(float[N, 2] x) => (float[N, 2] y, seq(map(string, float)) m) {{
+        y = {}(x)  m = ai.onnx.ml.ZipMap<classlabels_strings = ["10", "9"]>(x) }}"""
+    for op in ("Neg", "Abs"):
+        server.upload("try-exact", parse(graph.format(op)))
+    open_model(page, server, "try-exact", "try")
+    page.get_by_label("Request body").fill('{"inputs": {"x": [[0,\n1]]}}')
+    page.get_by_label("Version", exact=True).select_option("1")
+    expect(region(page, "With curl")).to_contain_text("versions/1")
+    assert '"y":[[-0.0,-1.0]],"m":[{"10":0.0,"9":1.0}]' in "".join(send(page).split())
+    page.get_by_label("Request body").fill('{"inputs": {"x": [[0, 1\n2]]}}')
+    assert "error" in run_curl(page, tmp_path)
+
+
+def test_plain_text_and_a_photo(page, server):
+    server.upload("try-text", parse("(string[N] text) => (string[N] y) { y = Identity(text) }"))
+    open_model(page, server, "try-text", "try")
+    page.get_by_placeholder("Plain text").fill('a "cat"')
+    assert json.loads(send(page))["outputs"] == {"y": ['a "cat"']}
+
+    decode = (
+        "(string[N] image) => (uint8[N, 1, 1, 3] y) { y = ai.opserve.DecodeImage<height = 1, "
+        "width = 1>(image) }"
+    )
+    server.upload("try-photo", parse(decode))
+    Image.new("RGB", (4, 4), (1, 2, 3)).save(photo := io.BytesIO(), "PNG")
+    open_model(page, server, "try-photo", "try")
+    choose_file(page, "photo.png", photo.getvalue())
+    expect(region(page, "With curl")).to_contain_text("iVBOR")
+    assert json.loads(send(page))["outputs"] == {"y": [[[[1, 2, 3]]]]}

@@ -1,7 +1,9 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+from support.servers import ROOT
 from support.versions import times
 
 CONFIGURATION = """
@@ -35,3 +37,31 @@ def test_schemathesis_finds_no_server_error(start_server, tmp_path):
     assert result.returncode == 0, result.stdout[-6000:]
     assert "status=500" not in server.log
     assert "Traceback" not in server.log
+
+
+def test_the_examples_can_be_sent_as_they_are(start_server):
+    """But for those that need a file, a model from the hub or a shadow."""
+    server = start_server("--models", ROOT / "models")
+    paths = server.http.get("/openapi.json").json()["paths"]
+    operations = [(path, method, each) for path, methods in paths.items() for method, each in methods.items()]
+    sent = 0
+    for path, method, operation in operations:
+        content = operation.get("requestBody", {}).get("content", {"application/json": {"schema": {}}})
+        if (
+            method == "delete"
+            or "multipart/form-data" in content
+            or re.search("embed|rerank|compar|load|optim|shared", path)
+        ):
+            continue
+        url = path.format(**{each["name"]: each.get("example") for each in operation["parameters"]})
+        reply = server.http.request(
+            method, url, json=content["application/json"]["schema"].get("examples", [None])[0]
+        )
+        assert reply.is_success, (method, url, reply.text)
+        sent += 1
+    assert sent > 40
+
+
+def test_a_forms_unused_fields_are_left_out(server):
+    parts = {"model": ("m.onnx", times(2).SerializeToString()), "data": (None, ""), "checks": (None, "")}
+    assert server.http.put("/models/form", files=parts).status_code == 201

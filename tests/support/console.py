@@ -31,6 +31,11 @@ def region(page, name):
     return page.get_by_role("region", name=name, exact=True)
 
 
+def agree(page, question, action):
+    expect(page.get_by_role("dialog")).to_contain_text(question)
+    button(page.get_by_role("dialog"), action).click()
+
+
 def choose_file(page, name, content):
     page.set_input_files("input[type=file]", {"name": name, "mimeType": "", "buffer": content})
 

@@ -103,15 +103,19 @@ def test_numbers_as_people_write_them(score):
     [
         (HEADER + '"a\nb"' + ROW[1:] + "\n" + ROW.replace("30", "x"), "Line 5 of .*, column 'age' holds 'x'"),
         (HEADER + "\n" + ROW + "\n1,2\n" + ROW, "Line 5 of .* 2 cells and the header 6"),
-        (HEADER + ROW * 50_000 + ROW.replace("plus", "gold"), "Line 50002 of .*category"),
+        (
+            HEADER + ROW * 50_000 + ROW.replace("plus", "gold"),
+            "Line 50002 of .*category.* Input 'plan' holds 'gold'",
+        ),
         ((HEADER + ROW).replace(",", ";").replace(".", ","), "Line 2 .* --decimal"),
         (CLEAN.encode("cp1252"), "--encoding"),
         (CLEAN.encode("utf-16-le"), "--encoding"),
         ("Customers,,,,,\n" + CLEAN, "no column 'age' among 'Customers'"),
         (HEADER.replace("id", "age") + ROW, "are both"),
         ("", "empty"),
+        (HEADER + ROW + ROW.replace("plus", '"plus') + ROW * 2, "quote in line 3 is never closed"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_file_leaves_the_earlier_output_alone(score, tmp_path, content, message):
     (tmp_path / "out.csv").write_text("earlier")
@@ -164,7 +168,7 @@ def test_a_models_text_cannot_become_a_formula(served, score):
 
 @pytest.mark.parametrize("kind", WRITE)
 def test_a_scored_table_serves_as_checks(client, score, kind):
-    checks = score(FRAME, kind, kind)
+    checks = score(FRAME, out=kind)
     report = client.upload("churn", churn.exported(), checks=checks, activate=False)["checks"]
     assert (report["passed"], report["rows"]) == (True, 40)
     changed = READ[kind](checks)

@@ -106,6 +106,20 @@ def test_the_index_and_a_column_with_an_outputs_name_are_kept(client):
     assert scored["output_label_predicted"].tolist() == churn.bare_answers(FRAME)[0]
 
 
+def test_a_field_in_the_index_and_one_that_is_only_filled(client):
+    assert (
+        client.score("churn", FRAME.set_index("region"))["output_label"].tolist()
+        == churn.bare_answers(FRAME)[0]
+    )
+    with pytest.warns(UserWarning, match="no 'region'"):
+        client.score("churn", FRAME.rename(columns={"region": "Region"}))
+
+
+def test_a_category_is_not_taken_for_its_code(client, boosted):
+    with pytest.raises(BadRequest, match="'tenure' is categorical"):
+        client.score("boosted", FRAME.astype({"tenure": "category"}))
+
+
 def test_a_list_of_records(served, client):
     records = FRAME.to_dict("records")
     scored, answered = (

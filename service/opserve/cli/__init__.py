@@ -13,6 +13,7 @@ _COMMANDS = {
     "pull": "pull.pull",
     "infer": "remote.infer",
     "score": "score.score",
+    "inspect": "inspect.inspect",
     "optimize": "optimize.optimize",
     "list": "manage.list_models",
     "show": "manage.show",

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from opserve.cli.options import DEFAULT_URL, Json, Name, Token, Url, Version, show_problems, show_result
-from opserve.cli.reports import describe_batching, describe_ports, in_columns
+from opserve.cli.reports import describe_batching, describe_ports, describe_traffic, in_columns
 from opserve.client import Client
 from opserve.codecs.json_errors import explain_json_error
 from opserve.codecs.json_lines import decode_text
@@ -76,7 +76,11 @@ def activate(
     """Make a version the default, as for a rollback."""
     with Client(url, token) as client:
         model = client.activate(name, version)
-    show_result(as_json, model, [f"{name} version {model['default_version']} is the default."])
+    show_result(
+        as_json,
+        model,
+        [f"{name} version {model['default_version']} is the default.", *describe_traffic(model)],
+    )
 
 
 def settings(

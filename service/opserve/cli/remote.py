@@ -27,12 +27,21 @@ from opserve.cli.options import (
     show_problems,
     show_result,
 )
-from opserve.cli.reports import describe_batching, describe_checks
+from opserve.cli.reports import describe_batching, describe_checks, describe_traffic
 from opserve.client import Client
 from opserve.codecs._compiled import write_json
 from opserve.codecs.json_errors import explain_json_error
 from opserve.errors import BadRequest
 from opserve.models.admission import ATOL, RTOL
+
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        help="NAME=JSON or NAME=@FILE.npy for each input; or an /infer body, as text or a file. "
+        "Without any, the body is read from standard input.",
+        show_default=False,
+    ),
+]
 
 
 def upload(
@@ -93,19 +102,13 @@ def describe_upload(served: dict[str, Any], activate: bool) -> list[str]:
     return [
         f"{served['name']} version {served['version']} is serving, and is {default}.",
         f"Batching is {describe_batching(served)[1]}",
+        *describe_traffic(served),
     ]
 
 
 def infer(
     name: Name,
-    inputs: Annotated[
-        list[str] | None,
-        typer.Argument(
-            help="NAME=JSON or NAME=@FILE.npy for each input; or an /infer body, as text or a file. "
-            "Without any, the body is read from standard input.",
-            show_default=False,
-        ),
-    ] = None,
+    inputs: Inputs = None,
     output: Annotated[
         list[str] | None, typer.Option(help="An output to give. Repeatable; all by default.")
     ] = None,
@@ -115,9 +118,7 @@ def infer(
     token: Token = None,
 ) -> None:
     """Run a model, and print its outputs as JSON."""
-    if not inputs and sys.stdin.isatty():
-        raise BadRequest("Give the inputs, as in 'x=[[1, 2]]', or - to type a body.")
-    request = _read_request(inputs or ["-"])
+    request = read_request(inputs)
     with Client(url, token) as client:
         outputs = client.infer(
             name, request["inputs"], outputs=output or request.get("outputs"), version=version
@@ -137,7 +138,10 @@ def as_request(body: Any) -> dict[str, Any]:
     return body
 
 
-def _read_request(arguments: list[str]) -> dict[str, Any]:
+def read_request(arguments: list[str] | None) -> dict[str, Any]:
+    if not arguments and sys.stdin.isatty():
+        raise BadRequest("Give the inputs, as in 'x=[[1, 2]]', or - to type a body.")
+    arguments = arguments or ["-"]
     first = arguments[0]
     if first.lstrip().startswith("[") and first.rstrip().endswith("]") and "=" not in first:
         raise BadRequest("The input has no name; give it as in 'x=[[1, 2]]'.")

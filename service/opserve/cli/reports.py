@@ -30,3 +30,9 @@ def describe_checks(checked: Mapping[str, Any]) -> str:
     held = f"{checked['rows'] - checked['differing']:,} of {checked['rows']:,} rows hold"
     worst = checked["worst"]
     return f"{held}; the worst error is {describe_error(worst)}" if worst and worst["error"] else held
+
+
+def describe_traffic(model: dict[str, Any]) -> list[str]:
+    """For after a change of the default version, which such a model's callers would not notice."""
+    traffic = model["settings"].get("traffic")
+    return [f"Requests that name no version still follow the traffic setting, {traffic}."] if traffic else []

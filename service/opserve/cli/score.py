@@ -64,12 +64,11 @@ def score(
         raise BadRequest(
             f"{file} cannot be scored into {out} ({cause}); check both paths and the disk."
         ) from None
-    fields = scorer.fields
-    matched = fields.match(reader.schema.names)
-    filled = [
-        each for at, each in enumerate(fields.names) if at not in matched and fields.fills[at] is not None
+    filled = scorer.fields.only_filled(reader.schema.names)
+    lines = [
+        f"Wrote {tally.rows:,} row{'s' * (tally.rows != 1)} to {out}, scored by {name} version "
+        f"{scorer.version}."
     ]
-    lines = [f"Wrote {tally.rows:,} rows to {out}, scored by {name} version {scorer.version}."]
     lines += [f"Rows with an error instead: {tally.failed:,}."] * bool(tally.failed)
     lines += [f"Empty rows left out: {reader.empty_rows:,}."] * bool(reader.empty_rows)
     lines += [f"Columns that the file lacks, taken from the fill setting: {listed(filled)}."] * bool(filled)

@@ -39,5 +39,4 @@ def _table_as_check(path: Path) -> bytes:
         for row, fault in block.faults.items():
             raise BadRequest(fault.at(reader.place(int(block.numbers[row]))), code="invalid_checks")
         records += block.own.to_pylist()
-    check = {"table": records, "is_text": path.suffix.lower() != ".parquet"}
-    return json.dumps(check, default=str).encode()
+    return json.dumps({"table": records}, default=str).encode()

@@ -40,7 +40,7 @@ _TRIES = 3  # how often one inference is sent, if the model's inputs or outputs 
 class _Known(NamedTuple):
     """What the client last learnt of a model."""
 
-    version: int | None
+    versions: frozenset[int | None]  # that have this signature; with a traffic setting, several answer
     signature: Signature
 
 
@@ -98,7 +98,7 @@ class Client:
                     raise
                 continue
             if (
-                answered_by == known.version
+                answered_by in known.versions
                 or self._learn(path, _path(name, answered_by)).signature == known.signature
             ):
                 return answer if binary else client_values.read_plain_outputs(known.signature, answer)
@@ -111,6 +111,26 @@ class Client:
         from opserve.client.frames import score_table  # few programs need its library
 
         return score_table(self._scorer(name, version, outputs), table)
+
+    def inspect(
+        self,
+        name: str,
+        inputs: Mapping[str, Any],
+        *,
+        tensors: str | Iterable[str] | None = None,
+        version: int | None = None,
+    ) -> dict[str, Any]:
+        """Runs one input, and describes every tensor. Those in `tensors` have their `data`, as arrays."""
+        content = to_json({"inputs": inputs, "tensors": _names(tensors)}, "An input")
+        report = self._json("POST", _path(name, version) + "/inspect", content=content)
+        for tensor in report["tensors"]:
+            if "data" in tensor and "kind" not in tensor:
+                tensor["data"] = client_values.read_inspected(tensor)
+        return report
+
+    def comparison(self, name: str) -> dict[str, Any]:
+        """How the answers of the model's shadow differ from those of its default version."""
+        return self._json("GET", _path(name) + "/comparison")
 
     def upload(
         self,
@@ -296,7 +316,9 @@ class Client:
 
     def _learn(self, path: str, described_at: str) -> _Known:
         described = self._json("GET", described_at)
-        self._known[path] = known = _Known(described["version"], Signature.from_json(described))
+        signature, before = Signature.from_json(described), self._known.get(path)
+        alike = before.versions if before and before.signature == signature else frozenset()
+        self._known[path] = known = _Known(alike | {described["version"]}, signature)
         return known
 
     def _infer_binary(

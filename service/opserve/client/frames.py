@@ -1,6 +1,7 @@
 """Scores a data frame or a list of records, and gives back the same kind. Runs in the user's process."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from opserve.client.scoring import Scorer, joined
 from opserve.client.values import without_loss
 from opserve.codecs.cells import Column, read_cells
+from opserve.codecs.fields import listed
 from opserve.codecs.signature import Port
 from opserve.codecs.tables import RecordTable, Table, as_columns, free_name
 from opserve.codecs.values import Array, Values
@@ -26,11 +28,15 @@ class FrameTable:
 
     def read(self, name: str, port: Port, fill: Any) -> Column:
         series = nw.from_native(self._column(name), series_only=True)
+        is_in_matrix = (
+            port.datatype != "BYTES" and port.shape is not None and port.shape[1:] not in ((), (1,))
+        )
+        if is_in_matrix and series.dtype in (nw.Categorical, nw.Enum):
+            message = f"Column {name!r} is categorical, and LightGBM takes the codes of training; send those."
+            raise BadRequest(message, code="invalid_tensor")
         nulls = series.is_null().to_numpy()
         if (array := self._read_at_once(series, nulls, port, fill)) is not None:
             return array, {}
-        if series.dtype == nw.Decimal:
-            series = series.cast(nw.Float64)
         cells = [None if is_null else cell for cell, is_null in zip(series.to_list(), nulls, strict=True)]
         return read_cells(cells, port, fill, self._decimal)
 
@@ -74,8 +80,12 @@ def score_table(scorer: Scorer, table: Any) -> Any:
     except nw.exceptions.DuplicateError:
         raise BadRequest("The table has two columns of one name; rename one.") from None
     names = [str(name) for name in frame.columns]  # pandas allows numbers
-    given = dict(zip(names, frame.columns, strict=True))
-    view = FrameTable(names, len(frame), lambda name: frame.get_column(given[name]).to_native())
+    given = {name: frame.get_column(own).to_native() for name, own in zip(names, frame.columns, strict=True)}
+    if (index := nw.maybe_get_index(frame)) is not None:  # a field may be a level of pandas' index
+        given = {
+            str(level): index.get_level_values(level).to_series() for level in index.names if level
+        } | given
+    view = FrameTable(list(given), len(frame), given.__getitem__)
     columns = as_columns(_outputs(scorer, view, "Row"), scorer.labels, names)
     backend = frame.implementation
     added = [
@@ -101,6 +111,10 @@ def _score_records(scorer: Scorer, records: Sequence[Mapping[str, Any]]) -> list
 
 
 def _outputs(scorer: Scorer, table: Table, noun: str) -> Values:
+    if filled := scorer.fields.only_filled(table.names) if table.rows else []:
+        warnings.warn(
+            f"The table has no {listed(filled)}, so every row takes the fill setting.", stacklevel=4
+        )
     answers = []
     for chunk in scorer.chunks([(None, table, {})]):
         if chunk.faults:

@@ -79,6 +79,12 @@ def read_plain_outputs(signature: Signature, outputs: Mapping[str, Any]) -> Valu
     }
 
 
+def read_inspected(tensor: Mapping[str, Any]) -> Array:
+    """Types that NumPy lacks, such as FLOAT8E5M2, become FP32."""
+    datatype = tensor["datatype"] if tensor["datatype"] in DATATYPES else "FP32"
+    return _read_tensor(Port(tensor["name"], datatype, None), tensor["data"]).reshape(tensor["shape"])
+
+
 def _read_output(port: Port, value: Any) -> Any:
     read = _read_map if "map" in port.kind else _read_tensor
     return [read(port, item) for item in value] if "sequence" in port.kind else read(port, value)

@@ -5,6 +5,7 @@ It follows the rules for records, and runs in the user's process or in a worker.
 
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,10 @@ def from_text(text: Any, decimal: str) -> Any:
 
 
 def _value(cell: Any, port: Port, fill: Any) -> Any:
+    if isinstance(cell, Decimal):
+        cell = int(cell) if cell.is_finite() and cell == int(cell) else float(cell)
+    elif type(cell).__name__ == "NAType":  # pandas' own null
+        cell = None
     if isinstance(cell, bool | np.bool_) and port.datatype != "BYTES":
         return int(cell)
     if not (cell is ABSENT or cell is None or (isinstance(cell, float | np.floating) and cell != cell)):

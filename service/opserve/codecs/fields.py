@@ -81,6 +81,13 @@ class Fields:
             return "send its row as a list, or name its columns in the model's columns setting."
         return "add it, or give it a value in the model's fill setting."
 
+    def only_filled(self, names: Iterable[str]) -> list[str]:
+        """The fields that a table lacks and that have a fill value, which may hide a misspelt column."""
+        matched = self.match(names)
+        return [
+            name for at, name in enumerate(self.names) if at not in matched and self.fills[at] is not None
+        ]
+
     def match(self, names: Iterable[str]) -> dict[int, str]:
         """Which of a table's columns each field is."""
         matched: dict[int, str] = {}

@@ -67,6 +67,8 @@ def read_inputs(table: Table, signature: Signature, fields: Fields) -> tuple[Val
                 array, found = read_cells([fill] * table.rows, port, fill)
             elif table.rows or table.names:
                 remedy = fields.remedy_for_absent(field, port.name, set(table.names) - {*matched.values()})
+                if not matched and remedy.startswith("add it"):
+                    remedy = "in a file, the first line must name the columns."
                 message = f"There is no column {fields.names[field]!r} among {listed(table.names)}; {remedy}"
                 raise BadRequest(message, code="invalid_inputs")
             else:

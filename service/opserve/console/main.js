@@ -16,9 +16,7 @@ async function buildPage(signal) {
   const [section, first, second] = path.split("/").map(decodeURIComponent);
   markCurrent(document.querySelectorAll(".top nav a"), section === "ops" ? "#/ops" : "#/models");
   if (section === "ops") return opsPage(first, second, signal);
-  return first
-    ? modelPage(first, new URLSearchParams(query).get("version"), second, signal)
-    : modelsPage(signal);
+  return first ? modelPage(first, new URLSearchParams(query), second, signal) : modelsPage(signal);
 }
 
 async function show() {

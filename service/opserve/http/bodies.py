@@ -1,6 +1,7 @@
 """Reads the server's request bodies other than inference: small JSON into memory, and uploads to disk."""
 
 import asyncio
+import contextlib
 import json
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -116,7 +117,7 @@ class _Parts:
         self._header = bytearray()
         self._disposition = b""
         self._file: IO[bytes] | None = None
-        self._complete = False
+        self._complete = self._is_unnamed = False
 
     def callbacks(self) -> Any:
         return {
@@ -130,8 +131,19 @@ class _Parts:
         }
 
     def close_file(self) -> None:
-        if self._file:
-            self._file.close()
+        if not self._file:
+            return
+        is_unused = not self._file.closed and not self._file.tell() and self._is_unnamed
+        self._file.close()
+        if is_unused:
+            self._forget(Path(self._file.name))
+
+    def _forget(self, path: Path) -> None:
+        """A form sends its unused fields too, empty and without a file's name."""
+        path.unlink()
+        self._names = [name for name in self._names if self._folder / name != path]
+        with contextlib.suppress(OSError):
+            self._checks.rmdir()
 
     def finish(self) -> None:
         if not self._complete:
@@ -157,7 +169,8 @@ class _Parts:
     def _open_file(self) -> None:
         options, self._disposition = parse_options_header(self._disposition)[1], b""
         field = options.get(b"name", b"")
-        name = options.get(b"filename", field).decode(errors="replace").removeprefix("./")
+        self._is_unnamed = not options.get(b"filename") and field != _MODEL_PART
+        name = (options.get(b"filename") or field).decode(errors="replace").removeprefix("./")
         check_file_name(name)
         if (count := self._count + 1) > MAX_FILES:
             raise TooLarge(

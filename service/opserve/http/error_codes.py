@@ -254,6 +254,16 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         ),
         "checks_failed": _at("warning", "error", means="Too many rows differ from the expected answers."),
         "invalid_checks": _at(400, means="A file of expected answers is empty or malformed."),
+        "version_in_use": _at(
+            409, means="The `traffic` or `shadow` setting names the version that is to be deleted."
+        ),
+        "no_shadow": _at(
+            404, means="The model has had no [shadow](rollout.md#shadow) since this server started."
+        ),
+        "rollout_broken": _at(
+            "warning", means="The `traffic` or `shadow` setting names a version that cannot serve."
+        ),
+        "unknown_tensor": _at(400, means="A tensor to [inspect](inspect.md) is not in the graph."),
         "examples_needed": _at(400, means="[Optimising](optimize.md) needs real inputs, or more of them."),
         "invalid_examples": _at(400, "error", means="An example for optimising does not fit the model."),
         "signature_changed": _at(

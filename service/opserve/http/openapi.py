@@ -43,12 +43,21 @@ _TENSOR = _object(
 )
 _TENSORS = {"type": "array", "items": _TENSOR}
 _WANTED = {"type": "array", "items": _object(["name"], name=_STRING, parameters=_OBJECT)}
-_ROWS = [[1, 2, 3]]
+EXAMPLE_INPUTS = {"a": [[1, 2, 3]], "b": [[10, 20, 30]]}
+_EXAMPLE_TENSORS = [
+    {"name": name, "datatype": "FP32", "shape": [1, 3], "data": rows[0]}
+    for name, rows in EXAMPLE_INPUTS.items()
+]
+_EXAMPLE_PATH = {"name": "add_vectors", "version": 1, "path": "model.onnx"}
+_ABOUT = (
+    "The examples call `add_vectors`, which `make run` serves. On another server, first send the example of "
+    "`PUT /models/{name}/spec` under that name. Those that upload or delete use the name `example`."
+)
 _INFERENCE = {
     "/models/{name}/infer": (
         "Infer, with nested lists by name, or with records",
         _object([], inputs=_OBJECT, records=_RECORDS, outputs=_NAMES)
-        | {"examples": [{"inputs": {"a": _ROWS, "b": _ROWS}}]},
+        | {"examples": [{"inputs": EXAMPLE_INPUTS}]},
         _object(
             ["model", "version"],
             model=_STRING,
@@ -60,14 +69,16 @@ _INFERENCE = {
     ),
     "/v2/models/{name}/infer": (
         "Infer, in the Open Inference Protocol (JSON, or JSON and binary tensors)",
-        _object(["inputs"], id=_STRING, parameters=_OBJECT, inputs=_TENSORS, outputs=_WANTED),
+        _object(["inputs"], id=_STRING, parameters=_OBJECT, inputs=_TENSORS, outputs=_WANTED)
+        | {"examples": [{"inputs": _EXAMPLE_TENSORS}]},
         _object(
             ["model_name", "outputs"], model_name=_STRING, model_version=_STRING, id=_STRING, outputs=_TENSORS
         ),
     ),
     "/v1/models/{name}:predict": (
         "Infer, in KServe's v1 format",
-        _object(["instances"], instances={"type": "array", "items": {}}),
+        _object(["instances"], instances={"type": "array", "items": {}})
+        | {"examples": [{"instances": [{"a": [1, 2, 3], "b": [10, 20, 30]}]}]},
         _object(["predictions"], predictions={}),
     ),
 }
@@ -77,6 +88,17 @@ _PARAMETERS = [
     _parameter("query", "timeout_ms", {"type": "number", "exclusiveMinimum": 0}, "Shortens the deadline."),
 ]
 _VERSION = _parameter("path", "version", {"type": "integer", "minimum": 0}, "The version.")
+
+
+def _with_example(parameter: dict[str, Any], method: str, path: str) -> dict[str, Any]:
+    if parameter["in"] != "path":
+        return parameter
+    example = _EXAMPLE_PATH.get(parameter["name"], "example")
+    if path.startswith("/ops"):
+        example = "AddVectors"
+    elif parameter["name"] == "name" and method in ("put", "delete") and not path.endswith("timings"):
+        example = "example"
+    return parameter | {"example": example}
 
 
 def complete(document: dict[str, Any]) -> dict[str, Any]:
@@ -92,8 +114,12 @@ def complete(document: dict[str, Any]) -> dict[str, Any]:
                 "post": operation | {"parameters": _PARAMETERS + parameters, "responses": responses}
             }
     document["paths"] = inference | document["paths"]
-    for operations in document["paths"].values():
-        for described in operations.values():
+    document["info"]["description"] = _ABOUT
+    for path, operations in document["paths"].items():
+        for method, described in operations.items():
+            described["parameters"] = [
+                _with_example(each, method, path) for each in described.get("parameters", ())
+            ]
             described["responses"].pop("422", None)  # FastAPI's own form, which is never sent
             described["responses"]["default"] = _json("An error.", {"$ref": "#/components/schemas/Error"})
     bearer = {

@@ -3,15 +3,18 @@
 import asyncio
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from opserve.codecs._compiled import check_arrays
 from opserve.codecs.interface import Interface
 from opserve.codecs.values import Allocate, Values
 from opserve.errors import OpserveError
-from opserve.inference.entry import Inference
 from opserve.inference.request import Request
+from opserve.inference.statistics import STAGES
 from opserve.ipc.messages import Tokens
+
+if TYPE_CHECKING:
+    from opserve.inference.entry import Inference
 
 
 class Answer(NamedTuple):
@@ -21,7 +24,7 @@ class Answer(NamedTuple):
 
 
 async def infer(
-    inference: Inference,
+    inference: "Inference",
     model: str,
     inputs: Values,
     *,
@@ -35,6 +38,19 @@ async def infer(
     caller = _ArrayCaller(inputs, tuple(outputs))
     request = Request(model, version, request_id, caller)
     request.timeout, request.may_cut = timeout, may_cut
+    return await _await(inference, request, caller)
+
+
+async def run_in_shadow(
+    inference: "Inference", model: str, version: int, inputs: Values, outputs: tuple[str, ...]
+) -> tuple[Values, float]:
+    """Also gives the seconds of the run."""
+    request = Request(model, version, b"", caller := _ArrayCaller(inputs, outputs))
+    request.is_shadow = True
+    return (await _await(inference, request, caller)).outputs, request.stages[STAGES.index("run")]
+
+
+async def _await(inference: "Inference", request: Request, caller: "_ArrayCaller") -> Answer:
     inference.submit(request)
     try:
         return await caller.answer

@@ -78,6 +78,9 @@ class Cores:
             if served.user in self._waiting:
                 self._waiting[served.user] = self._waiting.pop(served.user)
 
+    def is_wanted_by_others(self, user: User | None) -> bool:
+        return any(each is not user for each in self._waiting)
+
     def note_crowd(self, now: float) -> None:
         """Light runs claim nothing, but a crowd of them keeps the event loop's core busy."""
         self._crowd_until = now + _PEAK_SECONDS

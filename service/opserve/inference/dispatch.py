@@ -106,7 +106,9 @@ class Dispatcher:
 
     def cancel(self, request: Request) -> None:
         self._scheduler.cancel(request)
-        self._scheduler.hang_ups.hung_up(request, now := monotonic())
+        now = monotonic()
+        if not request.is_shadow:
+            self._scheduler.hang_ups.hung_up(request, now)
         self._stop_needless_runs(now)
         self.advance(now)
 

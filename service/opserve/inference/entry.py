@@ -6,17 +6,21 @@ step is a short loop over many requests, which the interpreter runs quicker than
 
 import asyncio
 import logging
+import random
 from collections import defaultdict
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from opserve.codecs._compiled import size_in_bytes
 from opserve.codecs.values import Array, Values, private_bytes
-from opserve.errors import OpserveError
+from opserve.errors import NotFound, OpserveError, Unavailable
+from opserve.inference.arrays import run_in_shadow
 from opserve.inference.budget import SMALL_BYTES, Budget
 from opserve.inference.converters import Converters
 from opserve.inference.overload import deadline_exceeded
 from opserve.inference.request import Request
+from opserve.inference.shadow import Shadows
 from opserve.inference.token_counts import check_uncut
 from opserve.settings import ModelSettings
 
@@ -32,6 +36,7 @@ class Inference:
         self.max_body = registry.settings.max_body_mb << 20
         self.budget = Budget(self.max_body)
         self.unknown_model_failures = 0
+        self.shadows = Shadows(registry, partial(run_in_shadow, self))
         self._registry = registry
         self._converters = Converters(registry.cores)
         self._loop = asyncio.get_running_loop()
@@ -79,6 +84,8 @@ class Inference:
                 continue
             request.began, caller = now, request.caller
             version = running(request.model, request.number)
+            if request.number is None and (version is None or version.settings.traffic):
+                version = self._draw(request)
             if version is None or version.takes_text or caller.decodes_slowly(interface := version.interface):
                 request.task = asyncio.create_task(self._submit_slowly(request))
                 continue
@@ -91,6 +98,23 @@ class Inference:
             request.arrived = now = monotonic()
         for version, requests in decoded.items():
             self._enqueue(version, requests)
+
+    def _draw(self, request: Request) -> "Version | None":
+        """Chooses the version by the traffic setting, if there is one. Gives it if it is running."""
+        if (model := self._registry.models.get(request.model)) and (weights := model.settings.traffic):
+            [drawn] = random.choices(list(weights), list(weights.values()))
+            request.number, request.is_drawn = int(drawn), True
+        return self._registry.running(request.model, request.number)
+
+    async def _acquire(self, request: Request) -> "Version":
+        """A caller that named no version must not fail because the one that it drew is gone or broken."""
+        try:
+            return await self._registry.acquire(request.model, request.number)
+        except (NotFound, Unavailable):
+            if not request.is_drawn:
+                raise
+        request.number, request.is_drawn = None, False
+        return await self._registry.acquire(request.model, None)
 
     def _enqueue(self, version: "Version", requests: list[Request]) -> None:
         assert version.runner
@@ -131,7 +155,7 @@ class Inference:
         """The version may be replaced or unloaded at each wait, so the last look must find it unchanged."""
         caller, counted_by = request.caller, None
         while True:
-            version = await self._registry.acquire(request.model, request.number)
+            version = await self._acquire(request)
             assert version.runner
             if version is not request.version:
                 request.version, request.interface, request.tokens = version, version.interface, None
@@ -165,7 +189,7 @@ class Inference:
                     run.output_bytes <= caller.quick_bytes or size_in_bytes(outputs) <= caller.quick_bytes
                 ) and not (request.wants_profile and run.profile and run.profile.is_large):
                     encoded, began, now = caller.encode(request, outputs), now, monotonic()
-                    answers.append((request, encoded, now - began))
+                    answers.append((request, outputs, encoded, now - began))
                 else:
                     self.budget.hold_reply(request, size_in_bytes(outputs))
                     request.task = asyncio.create_task(self._answer_slowly(request, outputs))
@@ -179,29 +203,35 @@ class Inference:
             began = monotonic()
             encoded = await self._converters.encode(request.caller.encode, request, outputs)
             self.budget.release(request)  # the transport answers for it from here
-            self._answer([(request, encoded, monotonic() - began)], monotonic())
+            self._answer([(request, outputs, encoded, monotonic() - began)], monotonic())
         except Exception as error:
             self.fail(request, error)
         finally:
             request.task = None
 
-    def _answer(self, answers: list[tuple[Request, Any, float]], now: float) -> None:
+    def _answer(self, answers: list[tuple[Request, Values, Any, float]], now: float) -> None:
         stages, rows = [], 0
-        for request, _, encoding in answers:
+        for request, _, _, encoding in answers:
             run = request.run
             assert run
             arrived, started = request.arrived, run.started
             request.stages = own = arrived - request.began, started - arrived, run.ended - started, encoding
             request.finished = True
-            stages.append(own)
-            rows += request.rows
-        assert request.version
-        request.version.statistics.succeeded(stages, rows, now)
-        for request, encoded, _ in answers:
+            if not request.is_shadow:
+                stages.append(own)
+                rows += request.rows
+        version = request.version
+        assert version
+        if stages:
+            version.statistics.succeeded(stages, rows, now)
+        for request, _, encoded, _ in answers:
             try:
                 request.caller.succeeded(request, encoded)
             except Exception as error:  # the others must still be answered
                 self.fail(request, error)
+        if version.settings.shadow:
+            for request, outputs, _, _ in answers:
+                self.shadows.offer(request, outputs)
 
     def _finish(self, request: Request, outcome: str) -> None:
         request.finished = True
@@ -211,6 +241,8 @@ class Inference:
         arrived = request.arrived or now
         started = request.run.started if request.run else now
         request.stages = (arrived - began, started - arrived, now - started, 0.0)
+        if request.is_shadow:
+            return
         if version := request.version or self._registry.running(request.model, request.number):
             version.statistics.failed(outcome, now - began)
         else:

@@ -57,6 +57,7 @@ class Request:
     # A small model's requests spend their time on attributes.
     __slots__ = (
         *("model", "number", "id", "timeout", "wants_profile", "caller", "may_cut", "tokens"),
+        *("is_drawn", "is_shadow"),
         *("version", "interface", "dispatcher", "task", "held_bytes", "finished", "stages"),
         *("inputs", "outputs", "began", "arrived", "deadline", "done", "result", "run"),
         *("size", "key", "rows", "length", "queued", "crashes", "is_suspect", "split", "whole", "first_row"),
@@ -81,8 +82,10 @@ class Request:
         self.timeout: float | None = None
         self.wants_profile = False
         self.may_cut = True  # a text that is too long for the model
+        self.is_shadow = False  # no caller waits for it, so it counts in no statistics
 
         # The entry's.
+        self.is_drawn = False  # the traffic setting chose its `number`
         self.version: Version | None = None
         self.dispatcher: Dispatcher | None = None
         self.task: asyncio.Task[None] | None = None

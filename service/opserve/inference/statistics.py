@@ -84,8 +84,8 @@ class Statistics:
     async def timings(self, size: str | None = None) -> dict[str, Any]:
         """With the id of a `size`, the nodes' figures are those of its runs alone."""
         recent = self._tables[3][: self._in_window] if self._tables else np.empty((0, len(STAGES)))
-        stages = {name: _figures(recent[:, i] * 1e6, "_us") for i, name in enumerate(STAGES)}
-        batch_rows = _figures(np.array(self._recent_batches))
+        stages = {name: figures(recent[:, i] * 1e6, "_us") for i, name in enumerate(STAGES)}
+        batch_rows = figures(np.array(self._recent_batches))
         summary = await asyncio.to_thread(summarise, self.nodes.window(), size)
         return {**summary, "stages": stages, "batch_rows": batch_rows}
 
@@ -111,8 +111,8 @@ class IdleWindows:
             oldest.reset_timings()
 
 
-def _figures(values: Array, unit: str = "") -> dict[str, float]:
+def figures(values: Array, unit: str = "") -> dict[str, float]:
     known = values if len(values) else np.zeros(1)
     ranked = np.percentile(known, (50, 99, 100), method="inverted_cdf")
-    figures = zip(("mean", "p50", "p99", "max"), (known.mean(), *ranked), strict=True)
-    return {"count": len(values)} | {name + unit: round(float(value), 2) for name, value in figures}
+    named = zip(("mean", "p50", "p99", "max"), (known.mean(), *ranked), strict=True)
+    return {"count": len(values)} | {name + unit: round(float(value), 2) for name, value in named}

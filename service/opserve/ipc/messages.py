@@ -162,6 +162,18 @@ class Optimize:
 
 
 @dataclass(frozen=True)
+class Inspect:
+    """Writes the JSON of the `reply` to a request's `body`."""
+
+    model: LoadModel
+    name: str
+    version: int
+    body: Path
+    reply: Path
+    seconds: float  # the deadline of a run
+
+
+@dataclass(frozen=True)
 class CopyModel:
     """Copies a model and its external data into a folder."""
 
@@ -195,6 +207,8 @@ class DrawModel:
 class ListOps:
     """Gives the catalogue, as JSON."""
 
+    with_trees: bool = False  # of its docs
+
 
 @dataclass(frozen=True)
 class DescribeSpecs:
@@ -206,6 +220,7 @@ Job = (
     | RunChecks
     | SplitExamples
     | Optimize
+    | Inspect
     | CopyModel
     | BuildSpec
     | ExportSpec

@@ -38,13 +38,16 @@ class Terms:
     checks: Checks | None = None
 
 
+FORCE_ADVICE = "; --force overrides this"
+
+
 class Refused(InvalidModel):
     """The model loads, but may not serve. `checked` is the report on its checks, if it had any."""
 
     def __init__(self, problems: Iterable[Problem], checked: Checked | None) -> None:
         problems = list(problems)
         first = next(at for at, problem in enumerate(problems) if problem.severity == "error")
-        message = f"{problems[first].message} Nothing was stored; --force overrides this."
+        message = f"{problems[first].message} Nothing was stored{FORCE_ADVICE}."
         problems[first] = replace(problems[first], message=message)
         super().__init__(invalid_model(problems).message, problems=problems)
         self.checked = checked

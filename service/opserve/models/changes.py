@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opserve.errors import BadRequest, Conflict, InvalidModel, NotFound, unknown_model
-from opserve.models.admission import Refused, Terms, is_refused
+from opserve.models.admission import Refused, Terms, is_refused, signature_warnings
 from opserve.models.model import Model
 from opserve.models.op_reload import OpReloader
 from opserve.models.registry import Registry
@@ -62,13 +62,18 @@ class Changes:
                     f"The name {taken!r} belongs to a model folder; change its files, or use another name."
                 )
 
-    async def validate(self, path: Path, terms: Terms) -> dict[str, Any]:
+    async def validate(self, path: Path, terms: Terms, name: str | None = None) -> dict[str, Any]:
+        """With a `name`, as an upload to it would be: under its settings, and against its default version."""
+        settings = ModelSettings() if name is None else await self.settings_for(name)
+        terms = replace(terms, strict=terms.strict or settings.strict)
         try:
             async with self._slots:
-                loaded, findings = await try_model(self._supervisor, path, ModelSettings(), terms)
+                loaded, findings = await try_model(self._supervisor, path, settings, terms)
         except InvalidModel as error:
             return refusal_report(error)
         loaded.worker.discard()
+        if (model := self._registry.models.get(name or "")) and model.default:
+            await compare_with(model.default, findings, settings)
         return {"valid": not is_refused(findings.judged(terms)), **findings.to_json(terms)}
 
     async def build(
@@ -140,6 +145,7 @@ class Changes:
                 self.check_name(name)
             await self._reconciler.loaded(name)
             version, settings = self._preview(name, model, changes)
+            await self._check_rollout(name, model, settings, changes)
             loaded = await self._try_settings(version, settings, changes) if version else None
             with discarded_on_error(loaded):
                 record = await asyncio.to_thread(self._registry.store.change_settings, name, changes, caller)
@@ -217,6 +223,26 @@ class Changes:
         if model is None:
             return None, settings
         return model.default if number is None else model.find(number), settings
+
+    async def _check_rollout(
+        self, name: str, model: Model | None, settings: ModelSettings, changes: Mapping[str, Any]
+    ) -> None:
+        """Loads the versions that are about to get requests, so that the first need not wait or fail."""
+        changed = ModelSettings.parse({key: changes.get(key) for key in ("traffic", "shadow")})
+        for number, setting in changed.rollout.items():
+            if model is None:
+                raise NotFound(
+                    f"Model {name!r} has no versions yet; upload one first.", code="unknown_version"
+                )
+            version = model.find(number)
+            if not model.unloaded:
+                await self._registry.acquire(name, number)
+            if settings.strict and setting == "traffic" and model.default:
+                for warning in signature_warnings(
+                    model.default.number, model.default.signature, version.signature
+                ):
+                    message = f"A strict model gives version {number} no traffic. {warning.message}"
+                    raise BadRequest(message, code="invalid_settings")
 
     async def _try_settings(
         self, version: Version, settings: ModelSettings, changes: Mapping[str, Any]

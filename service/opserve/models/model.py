@@ -3,6 +3,7 @@
 import asyncio
 
 from opserve.errors import NotFound, Unavailable
+from opserve.inference.shadow import Comparison
 from opserve.models.states import Mode, Routing, State
 from opserve.models.version import Version
 from opserve.models.wanted import Wanted
@@ -24,6 +25,7 @@ class Model:
         self.versions: dict[int, Version] = {}  # that requests reach, by number
         self.default: Version | None = None
         self.reconciled = asyncio.Event()  # pulsed after each pass
+        self.comparison: Comparison | None = None  # the latest of a shadow, which `Shadows` keeps
 
     @property
     def in_folder(self) -> bool:

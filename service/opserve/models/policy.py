@@ -63,6 +63,7 @@ def next_actions(wanted: Wanted | None, model: ModelStatus, now: float, idle_sec
     kept = needed | set(routing.by_number.values())
     for version in model.versions.values():
         is_spare = not (version.id in needed or version.id == routing.default or version.is_requested)
+        is_spare &= version.number not in version.settings.rollout
         is_idle = not version.has_callers and version.last_used < now - idle_seconds
         was_default = version.id == model.routing.default
         if (

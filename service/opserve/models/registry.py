@@ -12,11 +12,13 @@ from opserve.models.background import Background
 from opserve.models.files import FileContext, VersionFiles
 from opserve.models.model import Model
 from opserve.models.reconciler import Reconciler
+from opserve.models.room import FILL
 from opserve.models.states import State
 from opserve.models.version import Context, Version
 from opserve.models.watcher import Watcher
 from opserve.settings import ServerSettings
 from opserve.store.store import Store
+from opserve.supervisor.needs import BARE_WORKER
 from opserve.supervisor.supervisor import Supervisor
 
 _UPKEEP_SECONDS = 2
@@ -43,6 +45,15 @@ class Registry:
     def fault(self) -> str | None:
         """Why it can serve nothing. While some version serves, leaving the rotation would only do harm."""
         return None if self.reconciler.serving else self.supervisor.fault
+
+    @property
+    def spare_bytes(self) -> int:
+        """The memory that can be taken without unloading anything."""
+        ledger = self.supervisor.ledger
+        return int(FILL * ledger.limit) - ledger.total
+
+    def has_room_for(self, version: Version) -> bool:
+        return BARE_WORKER.expected + 3 * int(version.info.get("size_bytes", 0)) <= self.spare_bytes
 
     async def open(self) -> None:
         """Starts to follow the store and the model folders."""

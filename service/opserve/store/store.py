@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from opserve.errors import BadRequest, Conflict, NotFound, OpserveError, Unavailable
+from opserve.settings import ModelSettings
 from opserve.store import disk
 from opserve.store.change_feed import ChangeFeed
 from opserve.store.entries import highest_numbers
@@ -116,9 +117,9 @@ class Store:
         """None restores a default. The model need not be stored: a folder's models have settings too."""
 
         def decide(now: History) -> Entry | None:
-            wanted = changes.get("default_version")
-            if wanted is not None and now.versions and wanted not in now.versions:
-                raise _no_such_version(now, wanted)
+            for wanted in (changes.get("default_version"), *_rollout(changes)):
+                if wanted is not None and now.versions and wanted not in now.versions:
+                    raise _no_such_version(now, wanted)
             if all(
                 repr(now.settings.get(key)) == repr(value) for key, value in changes.items()
             ):  # True is not 1
@@ -138,6 +139,11 @@ class Store:
                 raise _no_such_model(name)
             if version is not None and version not in now.versions:
                 raise _no_such_version(now, version)
+            if version is not None and (setting := _rollout(now.settings).get(version)):
+                message = (
+                    f"The {setting} setting of model '{name}' names version {version}: change that first."
+                )
+                raise Conflict(message, code="version_in_use")
             doomed.update(now.uploads)
             return {"action": "delete", "version": version}
 
@@ -362,6 +368,11 @@ def _check_spelling(history: History, name: str) -> None:
             f"'{name}' differs only in case from the model '{history.name}': use that name or another.",
             code="name_collision",
         )
+
+
+def _rollout(settings: Mapping[str, Any]) -> dict[int, str]:
+    given = {key: settings.get(key) for key in ("traffic", "shadow")}
+    return ModelSettings.parse(ModelSettings.understood(given)).rollout
 
 
 def _may_activate(history: History, asked: bool) -> bool:

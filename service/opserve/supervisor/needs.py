@@ -13,6 +13,7 @@ from opserve.ipc.messages import (
     CopyModel,
     DrawModel,
     ExportSpec,
+    Inspect,
     Job,
     LoadModel,
     Optimize,
@@ -63,7 +64,7 @@ def _estimate(job: Job, size: int) -> Need:
             inside = _size_of(path)
             outside = max(0, size - inside)
             return BARE_WORKER.plus(2 * inside + outside, 3 * inside + 2 * outside)
-        case RunChecks(model):
+        case RunChecks(model) | Inspect(model):
             return _estimate(model, size)
         case Optimize(model):  # it holds two sessions, and the weights that it is rewriting
             return _estimate(model, size).plus(size, 3 * size + (128 << 20))

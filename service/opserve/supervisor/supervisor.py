@@ -28,6 +28,7 @@ from opserve.ipc.messages import (
     ExportSpec,
     FindModel,
     FoundModel,
+    Inspect,
     Job,
     ListOps,
     LoadModel,
@@ -192,6 +193,12 @@ class Supervisor:
         memory = max(self._memory_for(job.model, settings, size), self.ledger.limit)
         return dict(await self._do(job, size, listen, memory=memory))
 
+    async def inspect(self, job: Inspect, settings: ModelSettings, most_bytes: int) -> None:
+        size = await asyncio.to_thread(_size_of, job.model.path.parent, deep=True)
+        memory = min(self._memory_for(job.model, settings, size), most_bytes)
+        worker, _ = await self._run_in_room(job, memory, size)
+        worker.discard()
+
     async def copy(self, source: Path, folder: Path) -> Path:
         await self._do(
             CopyModel(source, folder), await asyncio.to_thread(_size_of, source.parent, deep=False)
@@ -218,8 +225,8 @@ class Supervisor:
         drawing: bytes = await self._do(DrawModel(model))
         return drawing
 
-    async def catalogue(self) -> bytes:
-        return await self._describe(ListOps())
+    async def catalogue(self, *, with_trees: bool = False) -> bytes:
+        return await self._describe(ListOps(with_trees))
 
     async def spec_schema(self) -> bytes:
         return await self._describe(DescribeSpecs())

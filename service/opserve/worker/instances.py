@@ -28,6 +28,7 @@ from opserve.worker.loading import LoadedModel
 from opserve.worker.probes.solos import Solo
 from opserve.worker.profiling.sampler import RunSampler
 from opserve.worker.runtime_errors import run_error
+from opserve.worker.validation.categories import unknown_value
 
 _TIDY_SECONDS = 2
 _SHRINK_SECONDS = 5  # between runs that give the arena's unused memory back
@@ -68,6 +69,7 @@ class _Instance:
         self._model = model
         self._mailbox = mailbox
         self._channel = channel
+        self._required_categories = model.required_categories
         self._first_requests = model.first_requests
         self._helpers = helpers
         self._sampler = sampler
@@ -119,7 +121,8 @@ class _Instance:
             self._mailbox.send(RunResult(seconds, None, profile, sample is not None), outputs)
         except Exception as error:
             self._shrink_at, was_stopped = 0, self._stopped == self._number
-            result = RunResult(time.monotonic() - started, "stopped" if was_stopped else run_error(error))
+            failure = run_error(error, lambda: unknown_value(self._required_categories, inputs))
+            result = RunResult(time.monotonic() - started, "stopped" if was_stopped else failure)
             return self._mailbox.send(result, {})
         if sample and not order.wants_profile:
             self._sampler.report(sample)

@@ -30,6 +30,7 @@ from opserve.ipc.messages import (
     ExportSpec,
     FindModel,
     FoundModel,
+    Inspect,
     Job,
     ListOps,
     LoadModel,
@@ -44,6 +45,7 @@ from opserve.worker.instances import serve
 from opserve.worker.loading import load
 from opserve.worker.token_counting import COUNTING_THREADS
 from opserve.worker.validation.checks import check_kernels
+from opserve.worker.validation.kernel_support import with_runnable_types
 
 MAX_INLINED_BYTES = 1 << 30
 
@@ -98,6 +100,10 @@ def _do(job: Job, scratch: Path, channel: Channel) -> Any:
             from opserve.worker.optimizing.search import optimize  # it brings the runtime's tools
 
             return optimize(job, scratch, lambda doing: channel.send(Progress(doing)))
+        case Inspect():
+            from opserve.worker.inspection.report import inspect
+
+            inspect(job)
         case CopyModel(source, folder):
             snapshot(source, folder)
         case BuildSpec():
@@ -108,8 +114,12 @@ def _do(job: Job, scratch: Path, channel: Channel) -> Any:
             from opserve.graph.drawing import draw  # few workers draw, so the fork server omits it
 
             return orjson.dumps(draw(read_model(model)))
+        case ListOps(with_trees=True):
+            from opserve.graph.doc_trees import with_trees
+
+            return orjson.dumps([with_trees(with_runnable_types(op)) for op in describe_ops()])
         case ListOps():
-            return orjson.dumps(describe_ops())
+            return orjson.dumps(list(map(with_runnable_types, describe_ops())))
         case DescribeSpecs():
             return orjson.dumps(spec_schema())
     return None

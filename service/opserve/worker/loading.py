@@ -23,6 +23,7 @@ from opserve.worker.validation.checks import CheckedModel, check_model, explain_
 from opserve.worker.validation.graph_faults import size_warnings, unused_node_warnings
 from opserve.worker.validation.ports import complete_signature
 from opserve.worker.validation.provenance import read_labels, read_metadata, read_producer, used_ops
+from opserve.worker.validation.samples import Categories
 from opserve.worker.validation.trial import Trial, read_graph, try_out
 
 _QUICK_LOAD_SECONDS = 0.5
@@ -38,6 +39,7 @@ class LoadedModel:
     has_arena: bool
     busy_polls: bool
     token_counter: TokenCounter | None
+    required_categories: Categories
 
 
 def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
@@ -85,13 +87,16 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
         counter.inputs if counter else (),
         read_labels(checked.model),
     )
+    required = read_categories(checked.model.graph, signature, only_required=True)
     del checked
     _return_freed_memory()
     has_arena = job.session_options.get("memory_arena", True)
     busy_polls = may_busy_poll(min(job.cores, cpu_allowance()))
     first_requests = FirstRequests(session, plan.verdict, PaddingProbe(job, session, signature))
     live_checks = LiveChecks(job.batching == "auto")
-    return LoadedModel(session, profiler, report, first_requests, live_checks, has_arena, busy_polls, counter)
+    return LoadedModel(
+        session, profiler, report, first_requests, live_checks, has_arena, busy_polls, counter, required
+    )
 
 
 def open_session(job: LoadModel, scratch: Path) -> tuple[Session, Signature]:

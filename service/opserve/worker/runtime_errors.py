@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Callable
+from dataclasses import replace
 
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
@@ -48,11 +50,13 @@ _REMEDIES = (
 )
 
 
-def run_error(error: Exception) -> OpserveError:
+def run_error(error: Exception, find_unknown: Callable[[], str] = str) -> OpserveError:
     """What the caller of a failed run gets: a 400 if its input may be the cause, and otherwise a 500."""
     if isinstance(error, OpserveError):
         return error
     problem = explain_run_failure(error)
+    if problem.code == "unknown_category":
+        problem = replace(problem, message=problem.message + find_unknown())
     # The runtime reports a node that refuses its input, such as a Reshape, under any of these statuses.
     at_node = isinstance(error, runtime.Fail | runtime.RuntimeException) and problem.op is not None
     refused = at_node or isinstance(error, runtime.InvalidArgument)

@@ -44,6 +44,9 @@ class Session:
         self._uncarried = {
             n: t for n, t in types.items() if t.startswith("tensor") and t not in _CARRIED_TYPES
         }
+        self.foreign_outputs = self._uncarried | {
+            name: types[name] for name in self._bf16_outputs
+        }  # to NumPy
         inputs = (*self.runtime.get_inputs(), *self.runtime.get_overridable_initializers())
         self._plain = not (self._bf16_outputs or self._uncarried or any("bfloat16" in p.type for p in inputs))
 

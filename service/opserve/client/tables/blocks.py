@@ -12,6 +12,12 @@ from opserve.errors import BadRequest
 BLOCK_ROWS = 16_384
 
 
+class Line(dict[str, Any]):
+    """A record of JSON Lines, with its text, in which no number has been rounded."""
+
+    text: str
+
+
 class Block(NamedTuple):
     table: Table  # as the model reads it
     own: Any  # as it is written again: an Arrow table, or the records of JSON Lines

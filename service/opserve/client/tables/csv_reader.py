@@ -23,6 +23,7 @@ class CsvReader:
         self._path, self._encoding, self._decimal = path, encoding, decimal
         self._ragged: deque[Any] = deque()  # rows that the library has passed over
         self.empty_rows = 0
+        self._are_quotes_checked = False
         try:
             with path.open(encoding=encoding) as file:
                 first = next((line for line in file if line.strip()), "")
@@ -40,6 +41,8 @@ class CsvReader:
         read = 0  # rows, with the header
         try:
             for batch in itertools.chain(self._open(), [self.schema.empty_table()]):
+                if not self._are_quotes_checked and (self._ragged or _has_line_break(batch)):
+                    self._check_quotes()
                 table, faults = self._with_ragged(pa.table(batch.columns, self.schema.names), read)
                 yield self._block(table, faults, read)
                 read += len(table)
@@ -61,6 +64,22 @@ class CsvReader:
             for cells in rows:
                 if cells:
                     yield line, cells
+                line = rows.line_num + 1
+
+    def _check_quotes(self) -> None:
+        """Arrow would take all the rows after a stray quote for one cell."""
+        self._are_quotes_checked = True
+        with self._path.open(encoding=self._encoding, newline="") as file:
+            rows, line = csv.reader(file, delimiter=self._delimiter, strict=True), 1
+            while True:
+                try:
+                    if next(rows, None) is None:
+                        return
+                except csv.Error:
+                    if rows.line_num > line:
+                        raise unreadable(
+                            self._path, f"a quote in line {line} is never closed", "close it, or double it"
+                        ) from None
                 line = rows.line_num + 1
 
     def _open(self) -> Any:
@@ -120,3 +139,8 @@ class CsvReader:
             )
         view = FrameTable(self.schema.names, len(table), table.column, self._decimal)
         return Block(view, table, first + np.flatnonzero(is_kept), faults, share)  # type: ignore[arg-type]
+
+
+def _has_line_break(batch: Any) -> bool:
+    texts = (column.buffers()[2] for column in batch.columns if len(column))
+    return any(b"\n" in text or b"\r" in text for text in map(bytes, filter(None, texts)))

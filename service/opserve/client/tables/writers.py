@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from opserve.client.tables.blocks import Line
 from opserve.errors import BadRequest
 
 Write = Callable[[Any, pa.Table], None]  # takes a block's `own` rows, and the columns to add
@@ -59,13 +60,17 @@ def parquet_writer(file: IO[bytes], own: pa.Schema, added: pa.Schema) -> Iterato
 def json_lines_writer(file: IO[bytes], own: pa.Schema, added: pa.Schema) -> Iterator[Write]:
     def write(rows: Any, more: pa.Table) -> None:
         records = _as_records(rows) if isinstance(rows, pa.Table) else rows
-        lines = (
-            _as_json(record | extra) + "\n" for record, extra in zip(records, _as_records(more), strict=True)
-        )
+        lines = (_extended(record, extra) for record, extra in zip(records, _as_records(more), strict=True))
         file.write("".join(lines).encode())
 
     _check_names(own)
     yield write
+
+
+def _extended(record: dict[str, Any], extra: dict[str, Any]) -> str:
+    if isinstance(record, Line) and record and extra:
+        return f"{record.text.strip()[:-1]}, {_as_json(extra)[1:]}\n"
+    return _as_json(record | extra) + "\n"
 
 
 def _check_names(schema: pa.Schema) -> None:
@@ -109,7 +114,7 @@ def _as_arrow(rows: pa.Table | Sequence[dict[str, Any]], schema: pa.Schema) -> p
 def _printable(column: Any) -> Any:
     if (
         pa.types.is_nested(column.type)
-        or pa.types.is_binary(column.type)
+        or "binary" in str(column.type)
         or isinstance(column.type, pa.BaseExtensionType)
     ):
         return pa.array(

@@ -11,16 +11,27 @@ class ApiError extends Error {
 }
 
 // XMLHttpRequest, because fetch cannot report an upload's progress.
-function send(method, path, token, { body, signal, onProgress }) {
+function send(method, path, token, { body, signal, onProgress, onText, timeout = 0 }) {
   return new Promise((resolve, reject) => {
     signal?.throwIfAborted();
     const xhr = new XMLHttpRequest();
     const abort = () => xhr.abort();
     xhr.open(method, path);
-    xhr.responseType = "blob";
-    if (token) xhr.setRequestHeader("Authorization", `Bearer ${token}`);
+    Object.assign(xhr, { responseType: onText ? "text" : "blob", timeout });
+    // A header's characters are its bytes, and the server compares those of UTF-8.
+    if (token)
+      xhr.setRequestHeader(
+        "Authorization",
+        `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}`,
+      );
+    if (onText) xhr.setRequestHeader("Accept", "application/x-ndjson");
+    if (onText) xhr.onprogress = () => xhr.status === 200 && onText(xhr.response);
     if (onProgress) xhr.upload.onprogress = (event) => onProgress(event.loaded, event.total);
-    xhr.onload = () => resolve(xhr);
+    xhr.onload = () => resolve(onText ? { status: xhr.status, response: new Blob([xhr.response]) } : xhr);
+    xhr.ontimeout = () =>
+      reject(
+        new ApiError(`The server has not answered in ${timeout / 1000} s; it may be hung or overloaded.`),
+      );
     xhr.onerror = () => reject(new ApiError("The server cannot be reached; check that it is running."));
     xhr.onabort = () => reject(signal?.reason);
     xhr.onloadend = () => signal?.removeEventListener("abort", abort);
@@ -49,7 +60,10 @@ async function wantedToken(reply) {
   return /\badmin\b/.test(message) ? "a token with the role admin" : "your token";
 }
 
-/** Resolves to the finished XMLHttpRequest, whose response is a Blob. Asks for a token for as long as it is refused. */
+/**
+ * Resolves to the finished XMLHttpRequest, whose response is a Blob.
+ * It asks for a token for as long as it is refused. `onText` gets the lines of progress so far.
+ */
 export async function request(method, path, options = {}) {
   let reply = await send(method, path, storedToken(), options);
   let wanted = await wantedToken(reply);

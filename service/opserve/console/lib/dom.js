@@ -42,6 +42,11 @@ export function badge(text, tone = "") {
   return h("span", { class: `badge ${tone}` }, text);
 }
 
+/** A message, with what it has in backticks as code. */
+export function prose(text) {
+  return text.split(/`([^`\n]+)`/).map((part, at) => (at % 2 ? h("code", {}, part) : part));
+}
+
 export function note(...children) {
   return h("p", { class: "muted" }, children);
 }

@@ -19,3 +19,13 @@ export const shape = (sizes) =>
 export function tail(text, length) {
   return text.length > length ? `…${text.slice(1 - length)}` : text;
 }
+
+export const clipped = (text, length = 200) => (text.length > length ? `${text.slice(0, length)}…` : text);
+export const moment = (time) => new Date(time).toLocaleString();
+
+/** Any number to four digits, and nothing for null. An integer that is too wide for a double comes raw. */
+export function figure(value) {
+  if (value === null) return "";
+  const near = Number(Number(value.rawJSON ?? value).toPrecision(4));
+  return near && (Math.abs(near) < 1e-3 || Math.abs(near) >= 1e6) ? near.toExponential() : String(near);
+}

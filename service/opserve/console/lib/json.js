@@ -1,5 +1,7 @@
 // JSON for people to read and edit.
 
+const TOKEN = /"(?:[^"\\]+|\\.)*"|[[\]{}]|[^\s[\]{}:,"]+/g;
+
 /** Keeps the digits of integers that a double would round, where the browser can. */
 export function parseJson(text) {
   const isWide = (value) => Number.isInteger(value) && !Number.isSafeInteger(value);
@@ -7,20 +9,30 @@ export function parseJson(text) {
   return JSON.parse(text, (_, value, { source }) => (isWide(value) ? JSON.rawJSON(source) : value));
 }
 
-const isNested = (value) => typeof value === "object" && value !== null && !JSON.isRawJSON?.(value);
+/**
+ * Indents objects, and keeps each row of a tensor on one line. It works on the text, which must be valid,
+ * because parsing would turn -0.0 into 0 and sort the keys that look like numbers.
+ */
+export function formatJson(text) {
+  const tokens = text.match(TOKEN);
+  let at = 0;
 
-/** Indents objects, and keeps each row of a tensor on one line. */
-export function formatJson(value, indent = "") {
-  if (!isNested(value)) return JSON.stringify(value);
-  const inner = `${indent}  `;
-  const lines = (items) => `\n${inner}${items.join(`,\n${inner}`)}\n${indent}`;
-  if (!Array.isArray(value)) {
-    const members = Object.entries(value).map(
-      ([key, item]) => `${JSON.stringify(key)}: ${formatJson(item, inner)}`,
+  function next(indent) {
+    const opening = tokens[at++];
+    if (opening !== "{" && opening !== "[") return opening;
+    const [closing, inner, items] = [opening === "{" ? "}" : "]", `${indent}  `, []];
+    while (tokens[at] !== closing)
+      items.push(opening === "{" ? `${tokens[at++]}: ${next(inner)}` : next(inner));
+    at++;
+    const isFlat = opening === "[" && !items.some((item) => /^[[{]/.test(item));
+    const fitsOneLine =
+      !items.length || isFlat || (opening === "[" && items.length === 1 && !items[0].includes("\n"));
+    return (
+      opening +
+      (fitsOneLine ? items.join(", ") : `\n${inner}${items.join(`,\n${inner}`)}\n${indent}`) +
+      closing
     );
-    return members.length ? `{${lines(members)}}` : "{}";
   }
-  if (value.length > 1 && value.some(isNested))
-    return `[${lines(value.map((item) => formatJson(item, inner)))}]`;
-  return `[${value.map((item) => formatJson(item, indent)).join(", ")}]`;
+
+  return next("");
 }

@@ -1,6 +1,6 @@
 // Errors, and a model's or a spec's problems.
 
-import { badge, h } from "./dom.js";
+import { badge, h, prose } from "./dom.js";
 
 export function problemList(problems) {
   const item = ({ severity, message, node, op, path }) => {
@@ -10,7 +10,7 @@ export function problemList(problems) {
       "li",
       {},
       badge(severity, severity === "error" ? "bad" : "warn"),
-      h("div", {}, message, where.length > 0 && h("div", { class: "row muted" }, where)),
+      h("div", {}, prose(message), where.length > 0 && h("div", { class: "row muted" }, where)),
     );
   };
   return problems.length > 0 && h("ul", { class: "problems" }, problems.map(item));
@@ -20,7 +20,7 @@ export function errorBox(error, retry) {
   return h(
     "div",
     { class: "notice bad", role: "alert" },
-    problemList(error.problems ?? []) || h("p", {}, error.message),
+    problemList(error.problems ?? []) || h("p", {}, prose(error.message)),
     retry && h("button", { onclick: retry }, "Try again"),
   );
 }

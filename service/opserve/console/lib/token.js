@@ -5,6 +5,12 @@ const dialog = document.getElementById("token-dialog");
 const forget = document.getElementById("forget-token");
 let answer = null;
 
+// The server takes any text as a token, but no browser sends a control character in a header.
+dialog.querySelector("input").addEventListener("input", ({ target }) => {
+  const message = "A browser cannot send this token, as it has a control character; give the server another.";
+  target.setCustomValidity(/\p{Cc}/u.test(target.value.trim()) ? message : "");
+});
+
 export const storedToken = () => sessionStorage.getItem(KEY);
 
 export function storeToken(token) {

@@ -11,12 +11,11 @@ export const needsFile = (body) => body.length > LONGEST_INLINE;
 
 /** The token stays off the screen: the shell fills it in. */
 export function curlCommand(path, body) {
-  const oneLine = body.replace(/\n\s*/g, ""); // JSON has no line breaks inside its strings
   return [
     `curl ${quoted(new URL(path, location).href)}`,
     storedToken() && '-H "Authorization: Bearer $OPSERVE_API_TOKEN"',
     "-H 'Content-Type: application/json'",
-    needsFile(body) ? `--data-binary @${REQUEST_FILE}` : `--data-raw ${quoted(oneLine)}`,
+    needsFile(body) ? `--data-binary @${REQUEST_FILE}` : `--data-raw ${quoted(body)}`,
   ]
     .filter(Boolean)
     .join(" \\\n  ");

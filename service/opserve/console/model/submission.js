@@ -2,6 +2,9 @@
 
 import { becomeAdmin, jsonOf, modelPath, request } from "../lib/api.js";
 
+// Exporters give every model such a name, so it would soon be a live model's.
+const USUAL_NAME = /^(model|spec)([._-].*)?$/i;
+
 const hasSuffix = (file, suffix) => file.name.toLowerCase().endsWith(suffix);
 
 /** One request body for a spec, a model, or a model with its external data. */
@@ -24,6 +27,7 @@ export function packFiles(files) {
       .replace(/\.[^.]*$/, "")
       .replace(/[^\w.-]+/g, "-")
       .replace(/^[._-]+|-$/g, "")
+      .replace(USUAL_NAME, "")
       .slice(0, 128),
   };
 }
@@ -41,19 +45,24 @@ async function prepare({ files }, signal) {
   await becomeAdmin(signal);
 }
 
-export async function validate(pack, options) {
+export async function validate(pack, name, options) {
   await prepare(pack, options.signal);
   const body = pack.isSpec
     ? (await request("POST", "build", { ...options, body: pack.body })).response
     : pack.body;
-  const report = await jsonOf(await request("POST", "validate", { ...options, body }));
+  const report = await jsonOf(
+    await request("POST", name ? `validate?${new URLSearchParams({ name })}` : "validate", {
+      ...options,
+      body,
+    }),
+  );
   if (!report.valid) throw Object.assign(new Error("The model is not valid."), { problems: report.problems });
   return report;
 }
 
-export async function upload(pack, name, activate, options) {
+export async function upload(pack, name, query, options) {
   await prepare(pack, options.signal);
-  const path = `${modelPath(name)}${pack.isSpec ? "/spec" : ""}?activate=${activate}`;
+  const path = `${modelPath(name)}${pack.isSpec ? "/spec" : ""}?${new URLSearchParams(query)}`;
   const reply = await request("PUT", path, { ...options, body: pack.body });
   return { created: reply.status === 201, model: await jsonOf(reply) };
 }

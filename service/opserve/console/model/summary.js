@@ -1,15 +1,18 @@
 // The parts of a model's description that several pages show.
 
-import { badge, h, note, table } from "../lib/dom.js";
+import { badge, h, note, prose, table } from "../lib/dom.js";
 import { shape } from "../lib/format.js";
 
 const STATE_TONES = { ready: "good", loading: "warn", failed: "bad" };
 
 export const stateBadge = (state) => badge(state, STATE_TONES[state]);
 
-export function batchingVerdict({ enabled, reason }) {
+/** With a stored `model`, the node that forbids batching gets a link. */
+export function batchingVerdict({ enabled, reason, node }, model) {
   const verdict = badge(`batching ${enabled ? "on" : "off"}`, enabled ? "good" : "");
-  return h("div", { class: "verdict" }, verdict, h("span", { class: "muted" }, reason));
+  const href = node && model && `${modelLink(model.name, model.version)}&node=${encodeURIComponent(node)}`;
+  const link = href && [" ", h("a", { href }, "Show the node")];
+  return h("div", { class: "verdict" }, verdict, h("span", { class: "muted" }, prose(reason), link));
 }
 
 export function modelLink(name, version, tab = "timings") {

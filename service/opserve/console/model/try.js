@@ -3,23 +3,13 @@
 import { modelPath, request } from "../lib/api.js";
 import { badge, card, h, note, saveFile, show } from "../lib/dom.js";
 import { bytes, duration } from "../lib/format.js";
-import { formatJson, parseJson } from "../lib/json.js";
+import { formatJson } from "../lib/json.js";
 import { errorBox } from "../lib/problems.js";
 import { curlCommand, needsFile, REQUEST_FILE } from "./curl.js";
-import { sampleRequest } from "./sample.js";
+import { requestEditor } from "./editor.js";
 import { signatureTable } from "./summary.js";
 
 const LONGEST_SHOWN = 20_000;
-
-function firstRequest({ settings, inputs }) {
-  if (settings.example) return [settings.example, "This is the model's example setting."];
-  const sample = sampleRequest(inputs);
-  if (sample) return [sample, "Made up from the inputs below. The example setting puts real input here."];
-  return [
-    { inputs: {} },
-    "The inputs are too large to make up here; send them from a file or with the Python client.",
-  ];
-}
 
 function stageTimes(header) {
   const stages = [...(header ?? "").matchAll(/(\w+);dur=([\d.]+)/g)];
@@ -27,7 +17,7 @@ function stageTimes(header) {
 }
 
 async function replyView(reply) {
-  const text = formatJson(parseJson(await reply.response.text()));
+  const text = formatJson(await reply.response.text());
   return [
     h(
       "div",
@@ -52,13 +42,10 @@ async function copy(element, button) {
   show(button, "Copied");
 }
 
-export function tryTab(model, signal) {
+export function tryTab(model, { signal }) {
   const path = `${modelPath(model.name, model.version)}/infer`;
-  const [first, origin] = firstRequest(model);
-  const body = h(
-    "textarea",
-    { "aria-label": "Request body", spellcheck: "false", wrap: "off" },
-    formatJson(first),
+  const { body, element: editor } = requestEditor(model, signal, send, (error) =>
+    show(outcome, errorBox(error)),
   );
   const command = h("pre", { class: "command" });
   const copyButton = h("button", { onclick: () => copy(command, copyButton) });
@@ -87,10 +74,6 @@ export function tryTab(model, signal) {
   }
 
   body.addEventListener("input", showCommand);
-  body.addEventListener(
-    "keydown",
-    (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && send(),
-  );
   showCommand();
   const actions = h(
     "div",
@@ -98,13 +81,13 @@ export function tryTab(model, signal) {
     h("button", { class: "primary", onclick: send }, "Send"),
     note("or Ctrl+Enter"),
   );
-  return h(
+  const element = h(
     "div",
     { class: "columns" },
     h(
       "div",
       { class: "stack" },
-      card("Request", note(origin), body, actions),
+      card("Request", editor, actions),
       card("Inputs and outputs", signatureTable(model)),
     ),
     h(
@@ -114,4 +97,5 @@ export function tryTab(model, signal) {
       card("With curl", command, h("div", { class: "row" }, copyButton, saveButton)),
     ),
   );
+  return { element };
 }

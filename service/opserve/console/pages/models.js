@@ -1,6 +1,6 @@
 // The first page: every model, beside the upload form.
 
-import { h, note, show, table } from "../lib/dom.js";
+import { h, note, prose, show, table } from "../lib/dom.js";
 import { count } from "../lib/format.js";
 import { live } from "../lib/live.js";
 import { batchingVerdict, modelLink, stateBadge } from "../model/summary.js";
@@ -31,7 +31,9 @@ function modelRow(model) {
     h("a", { href: modelLink(model.name), class: "name" }, model.name),
     stateBadge(model.state),
     versionLinks(model),
-    model.error ? h("span", { class: "failure" }, model.error) : batchingVerdict(model.batching),
+    model.error
+      ? h("span", { class: "failure" }, prose(model.error))
+      : batchingVerdict(model.batching, model),
   ];
 }
 
@@ -60,10 +62,16 @@ export function modelsPage(signal) {
     [...list.querySelectorAll("a")].find((link) => link.hash === focused)?.focus();
   }
 
-  const { errors, refresh } = live("models", signal, (reply) => {
+  function onChange(reply) {
     models = reply.models;
     render();
-  });
+  }
+
+  function onError() {
+    if (!models.length) show(list, note("The models could not be listed."));
+  }
+
+  const { errors, refresh } = live("models", signal, onChange, { onError });
   return h(
     "div",
     { class: "page" },

@@ -6,26 +6,55 @@ import { count } from "../lib/format.js";
 
 const opLink = (op) => `#/ops/${encodeURIComponent(op.domain)}/${encodeURIComponent(op.name)}`;
 
-/** Ops that match every word: by whole name first, then by part of the name, then by anything else. */
-function search(ops, query) {
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
-  const has = (text) => words.every((word) => text.toLowerCase().includes(word));
-  const rank = ({ name }) => (name.toLowerCase() === words.join("") ? 0 : has(name) ? 1 : 2);
-  return ops
-    .filter((op) => has([op.name, op.domain, op.backends, op.doc].join(" ")))
-    .sort((a, b) => rank(a) - rank(b));
+const withoutEnding = (word) => word.replace(/(?<=...)(s|ing)$/, "");
+
+/** In lower case, with names such as AddVectors or add_vectors taken apart, and without endings. */
+function stems(text) {
+  const words =
+    text
+      .replace(/([a-z\d])([A-Z])/g, "$1 $2")
+      .toLowerCase()
+      .match(/[\p{L}\d]+/gu) ?? [];
+  return words.map(withoutEnding);
 }
 
-/** ONNX writes its docs in Markdown. Code is set apart, and the rest reads well as it is. */
-function docView(text) {
-  const inline = (prose) =>
-    prose.split(/`([^`\n]+)`/).map((part, at) => (at % 2 ? h("code", {}, part) : part));
-  const block = (part, at) => (at % 2 ? h("pre", {}, part) : h("p", {}, inline(part.trim())));
-  return h("div", { class: "doc" }, (text ?? "").split(/\s*```\w*\n?/).map(block));
+/** Ops that match every word, or that are named by most of them. The closest names come first. */
+function search(ops, query) {
+  const words = stems(query);
+  const terms = query.toLowerCase().split(/\s+/).map(withoutEnding);
+  const scored = ops.map((op) => {
+    const [name, text] = [
+      stems(op.name).join(""),
+      [op.name, op.domain, op.backends, op.doc].join(" ").toLowerCase(),
+    ];
+    const inName = words.filter((word) => name.includes(word));
+    const hasAll = terms.every((term) => text.includes(term) || name.includes(term));
+    const covered = inName.join("").length / name.length;
+    return {
+      op,
+      isFound: hasAll || (covered === 1 && inName.length > words.length / 2),
+      score: inName.length + Math.min(covered, 1),
+    };
+  });
+  return scored
+    .filter(({ isFound }) => isFound)
+    .sort((a, b) => b.score - a.score)
+    .map(({ op }) => op);
+}
+
+/** The server has parsed its Markdown into a tree, of strings and of lists that start with a tag. */
+function docView({ doc_tree: trees }) {
+  const build = (tree) => (typeof tree === "string" ? tree : h(tree[0], {}, tree.slice(1).map(build)));
+  return h("div", { class: "doc" }, trees.map(build));
 }
 
 function fieldTable(title, fields, remark) {
-  const row = (field) => [h("code", {}, field.name), field.type, remark(field), docView(field.doc)];
+  const row = (field) => [
+    h("code", {}, field.name),
+    field.type,
+    remark(field),
+    [docView(field), field.values && note(`One of ${field.values.join(", ")}.`)],
+  ];
   return (
     fields.length > 0 && [h("h3", {}, title), table(["Name", "Type", "Use", "Meaning"], fields.map(row))]
   );
@@ -55,7 +84,7 @@ function opView(op) {
       ["Providers", op.providers?.join(", ")],
       ["Batching", op.rowwise && "Its rows are independent"],
     ]),
-    docView(op.doc),
+    docView(op),
     fieldTable("Inputs", op.inputs, portRemark),
     fieldTable("Outputs", op.outputs, portRemark),
     fieldTable("Attributes", op.attributes, attributeRemark),
@@ -64,7 +93,7 @@ function opView(op) {
 }
 
 export async function opsPage(domain, name, signal) {
-  const { ops } = await getJson("ops", signal);
+  const { ops } = await getJson("ops?trees=true", signal);
   const list = arrowKeys(h("nav", { class: "card op-list", "aria-label": "Ops" }), "a");
   const schema = h("section", { class: "card op-schema", "aria-label": "Schema", tabindex: 0 });
   const total = h("span", { class: "muted", role: "status" });
@@ -74,9 +103,9 @@ export async function opsPage(domain, name, signal) {
     "aria-label": "Search ops",
   });
 
-  function open(op) {
+  function open(op, absence = "No op matches. Custom ops are added with --ops.") {
     markCurrent(list.querySelectorAll("a"), op && opLink(op));
-    show(schema, op ? opView(op) : note("No op matches. Custom ops are added with --ops.")).scrollTop = 0;
+    show(schema, op ? opView(op) : note(absence)).scrollTop = 0;
   }
 
   function item(op, at) {
@@ -93,15 +122,21 @@ export async function opsPage(domain, name, signal) {
     );
   }
 
-  function render(preferred) {
+  function render() {
     const found = search(ops, query.value);
-    show(list, found.map(item));
+    show(list, found.map(item)).scrollTop = 0;
     show(total, count(found.length, "op"));
-    open(preferred ?? found[0]);
+    return found[0];
   }
 
-  query.addEventListener("input", () => render());
-  render(ops.find((op) => op.domain === domain && op.name === name));
+  query.addEventListener("input", () => {
+    const best = render();
+    history.replaceState(null, "", best ? opLink(best) : "#/ops");
+    open(best);
+  });
+  const first = render();
+  const asked = ops.find((op) => (name ? op.domain === domain && op.name === name : op.name === domain));
+  open(domain ? asked : first, `This server has no op ${[domain, name].filter(Boolean).join(" ")}.`);
   requestAnimationFrame(() => list.querySelector("[aria-current]")?.scrollIntoView({ block: "center" }));
   return h(
     "div",

@@ -13,6 +13,7 @@ function drawBox(node, [width, height]) {
   const [x, y] = node.center;
   const title = node.op ?? node.kind;
   const share = svg("text", { class: "share", x: width - 7, y: 14 });
+  const caption = svg("text", { class: "name", x: 7, y: 27 }, tail(node.name, NAME_LETTERS));
   const element = svg(
     "g",
     {
@@ -26,21 +27,27 @@ function drawBox(node, [width, height]) {
       { class: "title", x: 7, y: 14 },
       title.length > OP_LETTERS ? `${title.slice(0, OP_LETTERS - 1)}…` : title,
     ),
-    svg("text", { class: "name", x: 7, y: 27 }, tail(node.name, NAME_LETTERS)),
+    caption,
     share,
   );
-  return { ...node, element, share, above: [], below: [] };
+  return { ...node, element, share, caption, above: [], below: [] };
 }
 
 const outline = (edges) => edges.map(({ points }) => `M${points.join("L")}`).join("");
 
-/** By uploaded name: the share of the rows that a node is part of, and of those that end with it. */
+/** The uploaded node that a row is named after, such as the Conv of a fused Conv and Relu. */
+function mainSource({ name, sources }) {
+  return sources.find((source) => name === source || name.startsWith(`${source} (`)) ?? sources[0];
+}
+
+/** By uploaded name: the share of the rows that a node is part of, and of those that it is the main part of. */
 function sharesOf(rows) {
   const shares = new Map();
-  for (const { sources, share } of rows) {
-    for (const name of sources) {
+  for (const row of rows) {
+    const main = mainSource(row);
+    for (const name of row.sources) {
       const { whole = 0, own } = shares.get(name) ?? {};
-      shares.set(name, { whole: whole + share, own: name === sources.at(-1) ? (own ?? 0) + share : own });
+      shares.set(name, { whole: whole + row.share, own: name === main ? (own ?? 0) + row.share : own });
     }
   }
   return shares;
@@ -95,13 +102,25 @@ export class GraphView {
       const heat = whole / largest || 0;
       setVars(box.element, { heat: heat.toFixed(2) });
       box.element.classList.toggle("untimed", rows.length > 0 && whole === undefined);
-      // A fused node's share is written once, on its last part, so that the figures add up.
+      // A fused node's share is written once, on its main part, so that the figures add up.
       box.share.textContent = whole === undefined ? "" : own === undefined ? "fused" : percent(own);
       if (own) marks.push(`M0 ${box.center[1] / this.drawing.size[1]}h${heat}`);
       if (heat === 1) this.#hottest = box;
     }
     show(this.#marks, svg("path", { d: marks.join("") }));
     show(this.#legend, largest > 0 && ["0", h("span", { class: "ramp" }), `${percent(largest)} of the time`]);
+  }
+
+  /** `markOf` gives a box's `label`, the `detail` to show after its name, and its `tone`, or nothing. */
+  mark(markOf) {
+    for (const box of this.boxes) {
+      const { label = "", detail = "", tone } = markOf(box) ?? {};
+      box.share.textContent = label;
+      box.caption.textContent =
+        `${tail(box.name, Math.max(2, NAME_LETTERS - detail.length - 1))} ${detail}`.trim();
+      for (const each of ["warn", "bad"]) box.element.classList.toggle(each, each === tone);
+      box.element.classList.toggle("untimed", !label && !detail);
+    }
   }
 
   highlight({ rows = [], box: chosen } = {}) {

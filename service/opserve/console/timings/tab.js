@@ -1,6 +1,7 @@
 // The tab with a version's graph, stages and timings, and the selection that they share.
 
 import { getJson, modelPath, request } from "../lib/api.js";
+import { actionSlot, confirmed } from "../lib/actions.js";
 import { h, note, saveFile, show } from "../lib/dom.js";
 import { count, duration, number } from "../lib/format.js";
 import { live } from "../lib/live.js";
@@ -28,16 +29,17 @@ class TimingsTab {
   #stages = h("section", { class: "card", "aria-label": "Stages" });
   #sizes = h("section", { class: "card sizes", "aria-label": "Input sizes", tabindex: 0, hidden: true });
   #headline = h("span", { class: "muted grow" });
-  #failure = h("div", { class: "slot" });
+  #failure = actionSlot();
   #table = new TimingsTable((row) => this.#select((timings) => rowSelection(timings, row)));
 
-  constructor(model, signal) {
+  constructor(model, signal, node) {
+    this.wantedNode = node;
     this.model = model;
     this.signal = signal;
     this.path = modelPath(model.name, model.version);
     const isLive = h("input", { type: "checkbox", checked: true });
     const isWanted = () => isLive.checked && !this.element.hidden;
-    this.feed = live(`${this.path}/timings`, signal, (timings) => this.#update(timings), isWanted);
+    this.feed = live(`${this.path}/timings`, signal, (timings) => this.#update(timings), { isWanted });
     const actions = h(
       "div",
       { class: "row" },
@@ -45,10 +47,10 @@ class TimingsTab {
       h("label", { class: "row" }, isLive, "Live"),
       h(
         "button",
-        { onclick: () => this.#attempt(this.#saveTrace()), title: "Opens in Perfetto" },
+        { onclick: () => this.#failure.run(() => this.#saveTrace()), title: "Opens in Perfetto" },
         "Save trace",
       ),
-      h("button", { onclick: () => this.#attempt(this.#reset()) }, "Reset"),
+      h("button", { onclick: () => this.#failure.run(() => this.#reset()) }, "Reset"),
     );
     this.element = h(
       "div",
@@ -59,7 +61,7 @@ class TimingsTab {
         { class: "stack" },
         actions,
         this.feed.errors,
-        this.#failure,
+        this.#failure.element,
         this.#stages,
         this.#sizes,
         this.#table.element,
@@ -74,6 +76,8 @@ class TimingsTab {
       this.#graph = new GraphView(drawing, (box) => this.#select((timings) => boxSelection(timings, box)));
       show(this.#drawing, this.#graph.element);
       this.#update(this.#timings);
+      const wanted = this.#graph.boxes.find((box) => box.kind === "op" && box.name === this.wantedNode);
+      if (wanted) this.#select((timings) => boxSelection(timings, wanted));
     } catch (error) {
       show(this.#drawing, errorBox(error, error.status !== 413 && (() => this.#draw())));
     }
@@ -110,14 +114,11 @@ class TimingsTab {
   }
 
   async #reset() {
+    const question = `Forget the timings of ${this.model.name}, version ${this.model.version}?`;
+    if (!(await confirmed(question, note("New requests are timed afresh."), "Forget them"))) return;
     await request("DELETE", `${this.path}/timings`);
     await this.feed.refresh();
   }
-
-  #attempt(work) {
-    show(this.#failure);
-    work.catch((error) => show(this.#failure, errorBox(error)));
-  }
 }
 
-export const timingsTab = (model, signal) => new TimingsTab(model, signal).element;
+export const timingsTab = (model, { signal, node }) => new TimingsTab(model, signal, node);

@@ -1,6 +1,6 @@
 // The sortable table of timings, by node, op type or group.
 
-import { arrowKeys, h, show } from "../lib/dom.js";
+import { arrowKeys, h, setVars, show } from "../lib/dom.js";
 import { count, duration, number, percent } from "../lib/format.js";
 
 const FIGURES = [
@@ -69,7 +69,10 @@ export class TimingsTable {
 
   update(timings) {
     this.#timings = timings;
-    this.#render();
+    // A row must not move away from under a pointer that is about to click it.
+    const isAimedAt = this.#body.matches(":hover, :active") && timings[this.#view].length > 0;
+    if (isAimedAt) this.#showFigures();
+    else this.#render();
   }
 
   highlight(selection) {
@@ -89,6 +92,7 @@ export class TimingsTable {
 
   #switchTo(view) {
     this.#view = view;
+    this.#lines.clear();
     const heading = ({ key, title, format }) => {
       const button = h("button", { onclick: () => this.#sortBy(key, Boolean(format)) }, title);
       return h("th", { scope: "col", class: format ? `number ${key}` : key, "data-key": key }, button);
@@ -119,12 +123,9 @@ export class TimingsTable {
       .sort((a, b) => compare(a[key], b[key]) * (descending ? -1 : 1));
   }
 
-  #line(row, largest) {
+  #line(row) {
     const cell = ({ key, format }, at) => {
-      if (format) {
-        const vars = key === "share" ? { bar: row.share / largest } : {};
-        return h("td", { class: `number ${key}`, vars }, format(row[key]));
-      }
+      if (format) return h("td", { class: `number ${key}` });
       const text = h("bdi", {}, row[key] || "(no prefix)");
       return h("td", { class: key, title: row[key] }, at ? text : h("button", { tabindex: -1 }, text));
     };
@@ -135,14 +136,27 @@ export class TimingsTable {
     return h("tr", attributes, COLUMNS[this.#view].map(cell));
   }
 
+  #showFigures() {
+    const rows = this.#timings[this.#view];
+    for (const row of rows) {
+      const line = this.#lines.get(idOf(row));
+      if (!line) continue;
+      setVars(line, { bar: row.share / (rows[0].share || 1) });
+      COLUMNS[this.#view].forEach(({ key, format }, at) => format && show(line.cells[at], format(row[key])));
+    }
+  }
+
   #render() {
     const rows = this.#pageOf(this.#rows());
-    const largest = this.#timings[this.#view][0]?.share || 1;
-    const [focusedId] = [...this.#lines].find(([, line]) => line.contains(document.activeElement)) ?? [];
-    this.#lines = new Map(rows.map((row) => [idOf(row), this.#line(row, largest)]));
-    show(this.#body, [...this.#lines.values()]);
-    this.#body.querySelector("button")?.setAttribute("tabindex", 0);
-    this.#lines.get(focusedId)?.querySelector("button").focus({ preventScroll: true });
+    const focused = this.#body.contains(document.activeElement) && document.activeElement;
+    this.#lines = new Map(rows.map((row) => [idOf(row), this.#lines.get(idOf(row)) ?? this.#line(row)]));
+    const lines = [...this.#lines.values()];
+    if (lines.length !== this.#body.rows.length || lines.some((line, at) => line !== this.#body.rows[at])) {
+      show(this.#body, lines);
+      lines.forEach((line, at) => (line.querySelector("button").tabIndex = at ? -1 : 0));
+      if (focused) focused.focus({ preventScroll: true });
+    }
+    this.#showFigures();
 
     const direction = this.#order.descending ? "descending" : "ascending";
     for (const cell of this.#head.cells)

@@ -1,8 +1,10 @@
 """Serves the list of this server's ops and the JSON Schema of a spec, and reloads the ops."""
 
 import difflib
+from typing import Annotated
 
 import orjson
+from fastapi import Query
 from starlette.responses import Response
 
 from opserve.errors import Forbidden, NotFound
@@ -14,11 +16,12 @@ admin = admin_routes("Ops")
 
 
 @user.get("/ops")
-async def list_ops(server: Server) -> Response:
+async def list_ops(
+    server: Server, trees: Annotated[bool, Query(include_in_schema=False)] = False
+) -> Response:
     """Every operator that this server can run, with its schema and back ends."""
-    return Response(
-        b'{"ops":%b}' % await server.registry.supervisor.catalogue(), media_type=JsonResponse.media_type
-    )
+    ops = await server.registry.supervisor.catalogue(with_trees=trees)  # which only the console asks for
+    return Response(b'{"ops":%b}' % ops, media_type=JsonResponse.media_type)
 
 
 @admin.post("/ops/reload")

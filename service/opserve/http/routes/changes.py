@@ -2,6 +2,7 @@
 
 import asyncio
 from pathlib import Path
+from typing import Any
 
 from fastapi import Request
 from starlette.responses import Response
@@ -25,7 +26,11 @@ from opserve.settings import ModelSettings
 admin = admin_routes("Changes")
 
 
-@admin.patch("/models/{name}/settings", openapi_extra=json_body(ModelSettings.model_json_schema()))
+_SETTINGS: dict[str, Any] = ModelSettings.model_json_schema() | {"examples": [{"max_batch_rows": 32}]}
+_SETTINGS["properties"]["shadow"]["anyOf"][0] = _SETTINGS.pop("$defs")["Shadow"]  # OpenAPI would not find it
+
+
+@admin.patch("/models/{name}/settings", openapi_extra=json_body(_SETTINGS))
 async def change_settings(
     server: Server, who: Admin, request: Request, name: str, before_upload: bool = False
 ) -> Response:

@@ -16,6 +16,7 @@ from opserve.http.inference import version_number
 from opserve.inference.entry import Inference
 from opserve.models.changes import Changes
 from opserve.models.drawings import Drawings
+from opserve.models.inspecting import Inspector
 from opserve.models.optimizing import Optimizer
 from opserve.models.pulling import pull_all
 from opserve.models.registry import Registry
@@ -32,6 +33,7 @@ class Parts:
     drawings: Drawings = field(default_factory=Drawings)
 
     def __post_init__(self) -> None:
+        self.inspector = Inspector(self.registry)
         self.optimizer = Optimizer(self.registry, self.changes)
         self.pulling = asyncio.create_task(pull_all(self.registry, self.changes))  # it must be awaited
 

@@ -26,7 +26,9 @@ from opserve.settings import validated
 
 admin = admin_routes("Changes")
 
-_SCHEMA: dict[str, Any] = Options.model_json_schema() | {"examples": [{"precision": "exact"}]}
+_SCHEMA: dict[str, Any] = Options.model_json_schema() | {
+    "examples": [{"precision": "exact", "into": "example"}]
+}
 _SCHEMA["properties"]["examples"] = {
     "type": "array",
     "items": {"type": "object"},

@@ -11,27 +11,42 @@ from starlette.responses import Response
 from opserve.errors import InvalidModel, Problem, TooLarge, invalid_model
 from opserve.http.bodies import save_model
 from opserve.http.descriptions import describe_model
+from opserve.http.progress import until_hang_up
 from opserve.http.replies import JsonResponse
-from opserve.http.routes.common import Admin, Parts, Scratch, Server, admin_routes, download, json_body
+from opserve.http.routes.common import (
+    Admin,
+    Parts,
+    Scratch,
+    Server,
+    admin_routes,
+    check_target,
+    download,
+    json_body,
+)
 from opserve.ipc.messages import Checks
-from opserve.models.admission import ATOL, RTOL, Refused, Terms
+from opserve.models.admission import ATOL, FORCE_ADVICE, RTOL, Refused, Terms
 from opserve.supervisor.supervisor import MODEL_FILE
 from opserve.system.limits import MAX_SPEC_BYTES
 from opserve.system.threads import in_thread
 
 _FILE = {"type": "string", "format": "binary"}
-_PARTS = {"type": "object", "properties": {"model": _FILE, "checks": _FILE}, "additionalProperties": _FILE}
+_FILES = {"type": "array", "items": _FILE}
+_PARTS = {
+    "type": "object",
+    "properties": {"model": _FILE, "data": _FILES, "checks": _FILES},
+    "required": ["model"],
+}
 _MODEL_BODY = {
     "requestBody": {
         "required": True,
-        "description": "The .onnx file; or the parts `model` and `checks`, and data files by their names.",
-        "content": {"application/octet-stream": {"schema": _FILE}, "multipart/form-data": {"schema": _PARTS}},
+        "description": "The parts `model`, its external `data`, and `checks`; or the .onnx file alone.",
+        "content": {"multipart/form-data": {"schema": _PARTS}, "application/octet-stream": {"schema": _FILE}},
     }
 }
 _SPEC_EXAMPLE = {
-    "inputs": [{"name": "x", "datatype": "FP32", "shape": ["N", 2]}],
-    "nodes": [{"op": "Mul", "inputs": ["x", 2], "outputs": ["y"]}],
-    "outputs": ["y"],
+    "inputs": [{"name": name, "datatype": "FP32", "shape": ["N", 3]} for name in "ab"],
+    "nodes": [{"op": "Add", "inputs": ["a", "b"], "outputs": ["c"]}],
+    "outputs": ["c"],
 }
 _SPEC_BODY = json_body({"type": "object", "description": "See /spec/schema.", "examples": [_SPEC_EXAMPLE]})
 # What a worker says of a file holds in a model folder too, so it says nothing of uploading.
@@ -44,6 +59,7 @@ _UPLOAD_ADVICE = {
         "A name with no version yet takes settings at PATCH /models/NAME/settings?before_upload=true.",
     ),
 }
+_BROWSER_ADVICE = {"external_data_missing": "Choose the model and its data files together."}
 
 _CHECKS = "checks"  # the folder for them, in a request's scratch folder
 _LONGEST_NOTE = 1000
@@ -92,7 +108,7 @@ async def upload_model(
     server.changes.check_name(name)
     async with in_thread(server.registry.store.staging) as folder:
         await save_model(request, folder, scratch / _CHECKS, _upload_limit(server))
-        return await _publish(server, name, folder, upload)
+        return await _publish(server, request, name, folder, upload)
 
 
 @admin.put("/models/{name}/spec", status_code=201, openapi_extra=_SPEC_BODY)
@@ -103,17 +119,24 @@ async def upload_spec(
     server.changes.check_name(name)
     spec = await _save_spec(server, request, scratch)
     async with in_thread(server.registry.store.staging) as folder:
-        await server.changes.build(spec, folder, who.sees)
-        return await _publish(server, name, folder, upload)
+        await until_hang_up(request.receive, server.changes.build(spec, folder, who.sees))
+        return await _publish(server, request, name, folder, upload)
 
 
 @admin.post("/validate", openapi_extra=_MODEL_BODY)
-async def validate_model(server: Server, request: Request, scratch: Scratch, terms: _Terms) -> Response:
-    """Tries a model as an upload would, and stores nothing."""
+async def validate_model(
+    server: Server, who: Admin, request: Request, scratch: Scratch, terms: _Terms, name: str | None = None
+) -> Response:
+    """Tries a model as an upload would, and stores nothing. With `name`, as an upload to that name would."""
+    if name is not None:
+        check_target(server.registry, who, name)
+        server.changes.check_name(name)
     async with in_thread(server.registry.store.staging) as folder:
         await save_model(request, folder, scratch / _CHECKS, _upload_limit(server))
-        report = await server.changes.validate(folder / MODEL_FILE, await _as_sent(terms))
-    problems = [_with_advice(Problem(**problem)).to_json() for problem in report["problems"]]
+        report = await until_hang_up(
+            request.receive, server.changes.validate(folder / MODEL_FILE, await _as_sent(terms), name)
+        )
+    problems = [_with_advice(request, Problem(**problem)).to_json() for problem in report["problems"]]
     return JsonResponse(report | {"problems": problems})
 
 
@@ -145,19 +168,28 @@ async def _save_spec(server: Parts, request: Request, scratch: Path) -> Path:
     return folder / MODEL_FILE
 
 
-def _with_advice(problem: Problem) -> Problem:
-    advice = _UPLOAD_ADVICE.get(problem.code)
+def _is_from_a_page(request: Request) -> bool:
+    return "origin" in request.headers
+
+
+def _with_advice(request: Request, problem: Problem) -> Problem:
+    advice = (_BROWSER_ADVICE if _is_from_a_page(request) else _UPLOAD_ADVICE).get(problem.code)
     return replace(problem, message=f"{problem.message} {advice}") if advice else problem
 
 
-async def _publish(server: Parts, name: str, folder: Path, upload: _Upload) -> Response:
+async def _publish(server: Parts, request: Request, name: str, folder: Path, upload: _Upload) -> Response:
     terms = await _as_sent(upload.terms)
     try:
-        model, number, created, report = await server.changes.publish(
+        publishing = server.changes.publish(
             name, folder, terms, upload.caller, activate=upload.activate, facts={"note": upload.note}
         )
+        model, number, created, report = await until_hang_up(request.receive, publishing)
     except InvalidModel as error:
         if error.problems and not isinstance(error, Refused):
-            raise invalid_model(map(_with_advice, error.problems), error.code) from None
+            raise invalid_model(
+                (_with_advice(request, each) for each in error.problems), error.code
+            ) from None
+        if _is_from_a_page(request):
+            error.problems = [replace(p, message=p.message.replace(FORCE_ADVICE, "")) for p in error.problems]
         raise
     return JsonResponse(describe_model(model, model.find(number)) | report, 201 if created else 200)

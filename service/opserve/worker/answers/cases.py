@@ -57,8 +57,8 @@ def _from_json(place: str, body: Any, interface: Interface) -> Case:
             request = json.dumps({"inputs": inputs}).encode()
             return Case(place, lambda: PLAIN.decode(interface.compiled, request, None, None)[0], outputs)
         case {"table": list(rows)} if rows and all(isinstance(row, dict) for row in rows):
-            table = TableCase(place, rows, bool(body.get("is_text")), interface)
-            return Case(place, partial(_checked, interface, table.inputs()), {"": [None] * len(rows)}, table)
+            table = TableCase(place, rows, interface)
+            return Case(place, partial(_checked, interface, table.inputs()), {"": [None] * table.rows}, table)
     raise BadRequest(
         f'{place} is not a check; write it as {{"inputs": {{"x": [[1]]}}, "outputs": {{"y": [2]}}}}.'
     )

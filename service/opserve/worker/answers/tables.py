@@ -13,19 +13,20 @@ from opserve.codecs.tables import SUFFIX, RecordTable, as_columns, read_inputs
 from opserve.codecs.values import Values
 from opserve.errors import BadRequest
 
+_DECIMAL = "."  # numbers may be text, as all that came from a CSV file are
+
 
 class TableCase:
-    def __init__(
-        self, place: str, records: list[dict[str, Any]], is_text: bool, interface: Interface
-    ) -> None:
+    def __init__(self, place: str, records: list[dict[str, Any]], interface: Interface) -> None:
+        if interface.fields.find("error") is None:  # rows that `opserve score` could not answer
+            records = [record for record in records if not record.get("error")] or records
         self._place, self._records, self._interface = place, records, interface
-        self._decimal = "." if is_text else None
-        self._table = RecordTable(records, self._decimal)
+        self._table, self.rows = RecordTable(records, _DECIMAL), len(records)
 
     def inputs(self) -> Values:
         inputs, faults = read_inputs(self._table, self._interface.signature, self._interface.fields)
         for row, fault in sorted(faults.items()):
-            raise BadRequest(fault.at(f"Row {row} of {self._place}"))
+            raise BadRequest(fault.at(f"Row {row} (from 0) of {self._place}"))
         return inputs
 
     def paired(self, outputs: Values) -> tuple[Values, Values]:
@@ -51,7 +52,7 @@ class TableCase:
     def _expected(self, column: str, kind: str) -> Any:
         port = Port(column, {"O": "BYTES", "f": "FP64"}.get(kind, "INT64"), None)
         cells = [record.get(column) for record in self._records]
-        array, faults = read_cells(cells, port, "" if kind == "O" else None, self._decimal)
+        array, faults = read_cells(cells, port, "" if kind == "O" else None, _DECIMAL)
         for row, fault in sorted(faults.items()):
-            raise BadRequest(f"Row {row} of {self._place}, column {column!r} {fault}")
+            raise BadRequest(f"Row {row} (from 0) of {self._place}, column {column!r} {fault}")
         return array

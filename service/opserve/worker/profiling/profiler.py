@@ -25,7 +25,7 @@ from opserve_ops.declarations import OpError
 
 logger = logging.getLogger(__name__)
 
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _SWITCHED_OFF = "Op timings are switched off: start the server without OPSERVE_SAMPLE_TIMINGS=false."
 _BYTES_A_NODE = 8 << 10  # for its event, its line of the file, and what that is parsed into
 _BYTES_A_PROFILE = 2 << 20
@@ -67,7 +67,7 @@ class Profiler:
 
     def session_source(self, options: onnxruntime.SessionOptions) -> str:
         """The file to create the session from. `session_ready` uses `options` again, and changes them."""
-        options.add_session_config_entry(_DATA_FOLDER, str(self._path.parent))
+        options.add_session_config_entry(DATA_FOLDER, str(self._path.parent))
         self._options = options
         return str(self._source)
 

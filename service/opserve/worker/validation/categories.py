@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 
 from opserve.codecs.signature import Signature
+from opserve.codecs.values import Values
 from opserve.worker.validation.samples import DEFAULT_LENGTH, Categories
 from opserve_ops.declarations import OPSERVE_DOMAIN
 from opserve_ops.extras import import_extra
@@ -31,10 +32,13 @@ _LISTS = {
 }
 
 
-def read_categories(graph: onnx.GraphProto, signature: Signature) -> Categories:
+def read_categories(
+    graph: onnx.GraphProto, signature: Signature, *, only_required: bool = False
+) -> Categories:
+    """With `only_required`, those outside which a run fails."""
     found: defaultdict[str, dict[int, list[Any]]] = defaultdict(dict)
     for node in graph.node:
-        if (node.domain, node.op_type) == (OPSERVE_DOMAIN, "DecodeImage"):
+        if (node.domain, node.op_type) == (OPSERVE_DOMAIN, "DecodeImage") and not only_required:
             found[node.input[0]][0] = [_image(seed) for seed in range(_IMAGES)]
     if not any(node.op_type in _LISTS for node in graph.node):
         return found
@@ -44,6 +48,8 @@ def read_categories(graph: onnx.GraphProto, signature: Signature) -> Categories:
         if node.op_type not in _LISTS:
             columns.update(zip(node.output, _moved(node, columns, indices), strict=False))
             continue
+        if only_required and not ("zeros" in attributes and attributes["zeros"].i == 0):
+            continue
         lists = (attributes[name] for name in _LISTS[node.op_type] if name in attributes)
         values = [value for attribute in lists for value in onnx.helper.get_attribute_value(attribute)]
         for name, position in columns.get(node.input[0], ()) if values else ():
@@ -51,6 +57,24 @@ def read_categories(graph: onnx.GraphProto, signature: Signature) -> Categories:
             if len(values) > len(found[name].get(position, ())) or node.op_type == "OneHotEncoder":
                 found[name][position] = values
     return found
+
+
+def unknown_value(required: Categories, inputs: Values) -> str:
+    """A sentence about the first, since the runtime names none. An imputer may have replaced an empty one."""
+    unknown = []
+    for name, columns in required.items():
+        rows = np.atleast_1d(inputs.get(name, ()))
+        for position, values in columns.items() if rows.size else ():
+            known = {
+                value.decode(errors="replace") if isinstance(value, bytes) else value for value in values
+            }
+            column = rows.reshape(len(rows), -1)[:, position : position + 1].ravel().tolist()
+            place = f"Column {position} of input" if rows.size > len(rows) else "Input"
+            unknown += [(place, name, value) for value in dict.fromkeys(column) if value not in known]
+    if not unknown:
+        return ""
+    place, name, value = min(unknown, key=lambda found: found[2] == "" or found[2] != found[2])
+    return f" {place} {name!r} holds {value!r:.100}."
 
 
 def _image(seed: int) -> str:

@@ -9,7 +9,7 @@ import onnx
 from onnxruntime.capi import _pybind_state as runtime
 
 from opserve.graph.catalogue import STANDARD_DOMAINS, histories, runtime_operator
-from opserve.graph.operators import UNBOUNDED, Operator
+from opserve.graph.operators import UNBOUNDED, Operator, canonical_domain
 from opserve.graph.value_types import name_type
 
 OpId = tuple[str, str]  # domain, name
@@ -52,6 +52,20 @@ def type_fault(operator: Operator, node: onnx.NodeProto, types: Mapping[str, str
             others = ", ".join(sorted(map(name_type, set().union(*offered))))
             return f"has no kernel for {name_type(actual)} in this runtime: cast '{name}' to one of {others}"
     return None
+
+
+def with_runnable_types(op: dict[str, Any]) -> dict[str, Any]:
+    """Leaves the types that no kernel takes out of an op's description."""
+    if "opsets" not in op:
+        return op
+    operator = runtime_operator(canonical_domain(op["domain"]), op["name"], op["since"])
+    constraints = [kernel.type_constraints for kernel in _kernels_for(operator)]
+    for variable, allowed in op["types"].items():
+        if constraints and all(variable in each for each in constraints):
+            offered = {name_type(kind) for each in constraints for kind in each[variable]}
+            offered |= {"FP16"} if "FP32" in offered else set()
+            op["types"][variable] = [kind for kind in allowed if kind in offered] or allowed
+    return op
 
 
 def _may_expand(operator: Operator) -> bool:
