@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of servers, and each would compile the whole source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-nodes test-slow test-deploy race race-optimized benchmarks lint docs dev clean
+.PHONY: run test test-firefox test-nodes test-slow test-deploy race race-optimized benchmarks lint docs dev clean
 
 # Serves models/. Give flags in ARGS, as in `make run ARGS="--port 9000"`.
 run: $(VENV)/.installed
@@ -16,6 +16,11 @@ run: $(VENV)/.installed
 # Three at once fit on two cores, because many tests wait for a server.
 test: dev
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+# Later releases of Playwright send commands that Debian's Firefox does not know.
+test-firefox: dev
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target build/firefox 'playwright==1.62.*'
+	PYTHONPATH=build/firefox OPSERVE_TEST_BROWSER=firefox $(BIN)/pytest -n 2 -k 'not in_chromium' tests/console $(ARGS)
 
 # Every ONNX node test case that the bare runtime passes, through upload and HTTP.
 test-nodes: dev

@@ -12,7 +12,18 @@ from support.stores import write_tree
 from support.versions import ask, times, times_with_data
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_SESSIONS = ["README", "batching", "client", "inference", "models", "monitoring", "tables", "validation"]
+WITH_SESSIONS = [
+    "README",
+    "batching",
+    "client",
+    "inference",
+    "inspect",
+    "models",
+    "monitoring",
+    "rollout",
+    "tables",
+    "validation",
+]
 
 
 @pytest.fixture(scope="module")

@@ -92,7 +92,7 @@ def _count(tally: _Tally, old: Array, new: Array, is_labelled: bool) -> None:
     if is_float:
         errors = _errors(old, new) if is_comparable else np.full(rows, _ALL_WRONG)
         tally.errors = (tally.errors or 0) + float(errors.sum())
-        tally.worst = max(tally.worst or 0, float(errors.max()))
+        tally.worst = max(tally.worst or 0.0, float(errors.max()))
     if is_float and (not is_labelled or old.ndim < 2 or old.shape[-1] < 2 or not old.size):
         return
     if is_float and is_comparable:

@@ -63,5 +63,11 @@ def test_names_in_files_problems_and_the_address(page, server):
     expect_text(page, page.get_by_role("alert"))
     page.goto(f"{server.url}/ui#/models/{quote('<img src=x class=planted>')}")
     expect(page.get_by_role("alert")).to_contain_text("<img src=x class=planted>")
-    with pytest.raises(Error, match="TrustedHTML"):
-        page.evaluate("document.body.innerHTML = '<b>'")
+
+
+def test_markup_cannot_be_assigned(tab, server):
+    """It uses the bare tab, because the refusal is a fault that `page` would report."""
+    tab.goto(f"{server.url}/ui")
+    with pytest.raises(Error, match=r"TrustedHTML|Sink type mismatch"):
+        tab.evaluate("document.body.innerHTML = '<b>'")
+    tab.goto("about:blank")

@@ -109,15 +109,13 @@ def test_layers_and_input_sizes(page, server):
     expect(region(page, "Input sizes").get_by_role("rowheader")).to_have_text(["x [1, 4]", "x [2, 500]"])
 
 
-def test_timings_arrive_live_and_can_be_saved_and_reset(page, server):
+def test_timings_arrive_live_and_can_be_saved_and_reset(page, server, saved_by):
     server.upload("lively", DOUBLE)
     open_model(page, server, "lively")
     expect(page.get_by_text("No run has been sampled yet")).to_be_visible()
     server.infer("lively", {"x": [[1, 2]]})
     expect(box(page, "double")).to_contain_text("%")
-    with page.expect_download() as saved:
-        button(page, "Save trace").click()
-    assert json.loads(saved.value.path().read_text()) == read_timings(server, "lively", format="trace")
+    assert json.loads(saved_by(button(page, "Save trace"))) == read_timings(server, "lively", format="trace")
     button(page, "Reset").click()
     agree(page, "lively", "Forget them")
     expect(column(page, "name")).to_have_count(0)

@@ -61,14 +61,12 @@ def test_in_chromium_the_example_comes_first_with_all_its_digits_and_quotes(page
     assert page.evaluate("navigator.clipboard.readText()") == page.locator(".command").text_content()
 
 
-def test_a_large_request_goes_to_curl_as_a_file(page, server, tmp_path):
+def test_a_large_request_goes_to_curl_as_a_file(page, server, tmp_path, saved_by):
     server.upload("try-image", parse("(float[N, 3, H, W] x) => (float[N, 3, H, W] y) { y = Relu(x) }"))
     open_model(page, server, "try-image", "try")
     send(page)
     expect(region(page, "Reply")).to_contain_text("only the start")
-    with page.expect_download() as saved:
-        button(page, "Save request.json").click()
-    saved.value.save_as(tmp_path / saved.value.suggested_filename)
+    (tmp_path / "request.json").write_bytes(saved_by(button(page, "Save request.json")))
     request = json.loads(page.get_by_label("Request body").input_value())
     assert run_curl(page, tmp_path)["outputs"]["y"] == request["inputs"]["x"]
 

@@ -41,9 +41,13 @@ def choose_file(page, name, content):
 
 
 def tab_to(page, target):
-    """Presses Tab until `target` has the focus, which must not take long."""
+    """Presses Tab until `target` has the focus, which must not take long.
+
+    It goes back for an earlier one: past the page's end, Firefox keeps the focus for itself.
+    """
+    is_earlier = "to => to.compareDocumentPosition(document.activeElement) === to.DOCUMENT_POSITION_FOLLOWING"
     for _ in range(40):
         if target.evaluate("element => element === document.activeElement"):
             return
-        page.keyboard.press("Tab")
+        page.keyboard.press("Shift+Tab" if target.evaluate(is_earlier) else "Tab")
     raise AssertionError(f"Tab does not reach {target}")
