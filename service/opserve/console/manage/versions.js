@@ -48,7 +48,7 @@ async function deleteModel({ name, versions, default_version: current }, version
 
 export function versionsTab(first, { signal, refresh }) {
   const [list, history, failure] = [
-    h("div", { class: "stack" }),
+    h("div", { class: "stack version-list" }),
     h("div", { class: "scroll" }),
     actionSlot(),
   ];

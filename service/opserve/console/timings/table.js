@@ -126,7 +126,12 @@ export class TimingsTable {
   #line(row) {
     const cell = ({ key, format }, at) => {
       if (format) return h("td", { class: `number ${key}` });
-      const text = h("bdi", {}, row[key] || "(no prefix)");
+      const parts = (row[key] || "(no prefix)").split(/(?<=\/)/);
+      const text = h(
+        "bdi",
+        {},
+        parts.map((part) => [part, h("wbr")]),
+      );
       return h("td", { class: key, title: row[key] }, at ? text : h("button", { tabindex: -1 }, text));
     };
     const attributes = {
