@@ -115,8 +115,9 @@ class Records : public ListReader {
 
     std::string_view filled(size_t record, size_t field, bool is_absent) const {
       if (const std::string& fill = records_.interface_.fields[field].fill; !fill.empty()) return fill;
-      if (port_.optional && is_absent) {
-        bad_request("invalid_inputs", records_.title(record, field), " is absent; give it in all or in none.");
+      // Alone, this record would get the input's default, so among others it must not get NaN.
+      if (port_.optional && (is_absent || fields_.size() == 1)) {
+        bad_request("invalid_inputs", records_.title(record, field), " has no value; give it in all or in none.");
       }
       if (is_absent) records_.reject_absent(record, field, port_);
       if (kind_ == 'f' || kind_ == 'V') return "NaN";

@@ -88,7 +88,7 @@ def test_a_matrix_may_still_come_as_rows():
         (GOOD | {"a": {}}, "Record 2: field 'a' .FP32. must be a value"),
         (GOOD | {"home town": "\ud800"}, "Record 2: field 'home_town' .BYTES. is not valid"),
         (GOOD | {"home_town": ""}, "Record 2: field 'home_town' is given as both"),
-        (GOOD | {"extra": [1, 2]}, "Record 0: field 'extra' is absent; give it in all or in none"),
+        (GOOD | {"extra": [1, 2]}, "Record 0: field 'extra' has no value; give it in all or in none"),
         (3, "Record 2 must be an object"),
     ],
 )

@@ -31,7 +31,7 @@ def test_a_name_that_is_repeated_among_nested_lists(minus, inputs):
 def test_an_optional_input_is_in_all_instances_or_in_none(minus):
     both, one = {"z": 5, "a": 3}, {"z": 5}
     for instances in ((both, one), (one, both), (both, one | {"a": None})):
-        assert "'a' is absent; give it in all" in refusal(predict(minus, "minus", *instances))
+        assert "'a' has no value; give it in all" in refusal(predict(minus, "minus", *instances))
     assert predict(minus, "minus", both, both).json() == {"predictions": [2, 2]}
     assert predict(minus, "minus", one, one | {"a": None}).json() == {"predictions": [4, 4]}
 
