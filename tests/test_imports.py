@@ -7,9 +7,11 @@ from support.versions import times
 UNNEEDED = {
     "click",
     "fastapi_offline",
+    "grpc",
     "httpx",
     "multiprocessing",
     "obstore",
+    "opentelemetry.sdk",
     "prometheus_client",
     "pydantic.v1",
     "pydantic_settings",

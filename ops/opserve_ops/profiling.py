@@ -15,5 +15,6 @@ def profile_run(run_options: onnxruntime.RunOptions, prefix: str) -> None:
         _bridge.enable_profiling(run_options, prefix)
     except RuntimeError as error:
         raise OpError(
-            f"This ONNX Runtime cannot profile single runs ({error}); install an official wheel for timings."
+            f"This ONNX Runtime cannot profile single runs ({error}); timings need an official "
+            f"build of 1.32 or later."
         ) from error

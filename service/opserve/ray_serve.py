@@ -24,6 +24,7 @@ __all__ = ["app"]
 _LEFT_TO_RAY = {
     "host",
     "port",
+    "grpc_port",
     "max_connections",
     "client_timeout_s",
     "direct_inference",

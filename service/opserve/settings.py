@@ -16,6 +16,7 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -28,6 +29,11 @@ MAX_INSTANCES = 64
 
 _EXAMPLES: dict[int | str, str] = {"shadow": '; write it as {"version": 4, "share": 0.1}'}
 
+_OF_THE_WORKER = (
+    *("batching", "padding_mask", "instances", "threads", "memory_mb", "example"),
+    *("providers", "provider_options", "names_providers"),
+)
+
 Fields = TypeVar("Fields", bound=BaseModel)
 
 
@@ -36,6 +42,8 @@ def _split_on_commas(value: Any) -> Any:
 
 
 _Several = BeforeValidator(_split_on_commas)
+# The runtime takes a provider's options as text, and its own Python interface converts them like this.
+_AsText = BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)
 
 
 class ServerSettings(BaseModel):
@@ -44,6 +52,9 @@ class ServerSettings(BaseModel):
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(
         default=DEFAULT_PORT, ge=0, le=65535, description="The port to listen on; 0 takes a free one."
+    )
+    grpc_port: int | None = Field(
+        default=None, ge=0, le=65535, description="Also serve gRPC, on this port; 0 takes a free one."
     )
     store: str = Field(
         default="opserve-store", description="Where uploads are kept: a folder, or s3://bucket/prefix."
@@ -125,11 +136,12 @@ class ServerSettings(BaseModel):
         found = {name: value for name in cls.model_fields if (value := variables.get(f"opserve_{name}"))}
         return {**found, **given}
 
-    @field_validator("port", mode="before")
+    @field_validator("port", "grpc_port", mode="before")
     @classmethod
-    def _ignore_service_link(cls, port: Any) -> Any:
+    def _ignore_service_link(cls, port: Any, about: ValidationInfo) -> Any:
         """Kubernetes sets OPSERVE_PORT=tcp://... wherever there is a Service named opserve."""
-        return DEFAULT_PORT if isinstance(port, str) and "://" in port else port
+        is_link = isinstance(port, str) and "://" in port
+        return cls.model_fields[str(about.field_name)].default if is_link else port
 
     @field_validator("admin_token", "api_token", mode="before")
     @classmethod
@@ -186,6 +198,9 @@ class ModelSettings(BaseModel):
     providers: list[str] = Field(
         default=["CPUExecutionProvider"], min_length=1, description="In order of preference."
     )
+    provider_options: dict[str, dict[str, Annotated[str, _AsText]]] | None = Field(
+        default=None, description="By provider, the options that the runtime passes to it."
+    )
     labels: dict[str, list[str]] | None = Field(default=None, description="Class names by output.")
     columns: dict[str, Annotated[list[str], Field(min_length=1)]] | None = Field(
         default=None, description="By matrix input, the fields of a record that make it up."
@@ -211,6 +226,11 @@ class ModelSettings(BaseModel):
         if traffic is not None and not (all(map(is_version, traffic)) and any(traffic.values())):
             raise ValueError('give weights by version, not all 0, as in {"3": 90, "4": 10}')
         return traffic
+
+    @property
+    def names_providers(self) -> bool:
+        """Then they win over the GPUs of a Triton configuration, even if they name only the CPU."""
+        return "providers" in self.model_fields_set
 
     @property
     def rollout(self) -> dict[int, str]:
@@ -250,8 +270,7 @@ class ModelSettings(BaseModel):
 
     def same_worker(self, other: Self) -> bool:
         """Whether a worker that was started with `other` serves these settings too."""
-        keys = ("batching", "padding_mask", "instances", "threads", "memory_mb", "providers", "example")
-        return all(getattr(self, key) == getattr(other, key) for key in keys)
+        return all(getattr(self, key) == getattr(other, key) for key in _OF_THE_WORKER)
 
 
 def validated(kind: type[Fields], given: Mapping[str, Any]) -> Fields:

@@ -31,7 +31,6 @@ input [ { name: "x" data_type: TYPE_FP32 dims: [ -1, 2 ] } ]
 output [ { name: "y" data_type: TYPE_FP32 dims: [ -1, 2 ] } ]
 """
 REFUSED = {
-    "ensemble": ('platform: "ensemble" ensemble_scheduling { step [ { model_name: "a" } ] }', "ensembles"),
     "stateful": ("sequence_batching { oldest {} }", "sequence batching"),
     "python": ('backend: "python"', "backend 'python'"),
     "mismatch": (UNBATCHED.replace('"x"', '"input__0"'), "input__0"),

@@ -4,13 +4,13 @@ import pytest
 from google.protobuf import json_format, text_format
 from hypothesis import given
 from hypothesis import strategies as st
+from tritonclient.grpc import model_config_pb2
 
 from opserve.codecs.signature import Port, Signature
 from opserve.errors import InvalidModel
 from opserve.repository.folders import ModelFolders
 from opserve.repository.triton import read_config
 from support.stores import write_tree
-from support.triton import tritons_schema
 
 FULL = """
 # A comment with a "quote, a brace { and a list [
@@ -43,7 +43,7 @@ response_cache { enable: true }
 
 
 def tritons_own_reading(text):
-    message = text_format.Parse(text, tritons_schema().ModelConfig())
+    message = text_format.Parse(text, model_config_pb2.ModelConfig())
     return json_format.MessageToDict(message, preserving_proto_field_name=True)
 
 
@@ -82,8 +82,8 @@ def test_a_full_config():
         "parameters.owner",
         "model_warmup",
         "response_cache",
-        "the GPUs of instance_group (the providers setting chooses the device)",
     }
+    assert config.gpus == (0,)
 
 
 def test_what_is_left_out_is_left_to_the_server():
@@ -104,10 +104,7 @@ def test_what_is_left_out_is_left_to_the_server():
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        (
-            'platform: "ensemble" ensemble_scheduling { step [ { model_name: "a" model_version: -1 } ] }',
-            "ensembles",
-        ),
+        ('platform: "ensemble"', "without ensemble_scheduling"),
         (
             "sequence_batching { control_input [ { control [ { fp32_false_true: [0, 1] } ] } ] }",
             "sequence batching",

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from tritonclient import http as triton
+from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import InferenceServerException
 
 from support.holding import FAULTY_OPS, answer, ask, held, obedient, wait_for_queue
@@ -10,7 +11,7 @@ from support.models import oracle, parse
 from support.oip import triton_inputs, triton_outputs
 from support.servers import Server
 from support.stores import write_tree
-from support.triton import checked_config, feeds_for, tritons_schema
+from support.triton import checked_config, feeds_for
 from support.versions import times
 
 
@@ -177,7 +178,7 @@ def test_a_model_that_is_not_merged_has_no_dynamic_batcher(server, client):
 
 def test_every_plain_field_of_tritons_schema_is_given(client):
     """Triton's image_client, for one, reads an input's `format` without looking first."""
-    config, schema = client.get_model_config("reject"), tritons_schema()
+    config, schema = client.get_model_config("reject"), model_config_pb2
     for given, message in (
         (config, schema.ModelConfig),
         (config["input"][0], schema.ModelInput),

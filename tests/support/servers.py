@@ -75,6 +75,11 @@ class Server:
         return found and found[1]
 
     @property
+    def grpc_address(self):
+        """Of one that was given --grpc-port."""
+        return "127.0.0.1:" + re.search(r"Serving gRPC on \S+:(\d+)", self.log)[1]
+
+    @property
     def log(self):
         return self.log_file.read_text(errors="replace")
 

@@ -1,29 +1,15 @@
 """What Triton's tools rely on in a model's /config and metadata."""
 
-import functools
-import importlib.util
-from pathlib import Path
-
 import numpy as np
-import tritonclient
 from google.protobuf import json_format
+from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import triton_to_np_dtype
-
-
-@functools.cache
-def tritons_schema():
-    """tritonclient ships it inside a package that needs gRPC to import."""
-    path = Path(tritonclient.__path__[0], "grpc/model_config_pb2.py")
-    spec = importlib.util.spec_from_file_location("model_config_pb2", path)
-    schema = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(schema)
-    return schema
 
 
 def checked_config(client, name):
     """The model's /config, once it has passed Triton's schema and agrees with the metadata."""
     config, metadata = client.get_model_config(name), client.get_model_metadata(name)
-    json_format.ParseDict(config, tritons_schema().ModelConfig())
+    json_format.ParseDict(config, model_config_pb2.ModelConfig())
     batch = [-1] if config["max_batch_size"] else []
     for side in ("input", "output"):
         # PyTriton's client refuses a tensor without dims, and perf_analyzer reads the metadata's shapes.

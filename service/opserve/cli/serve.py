@@ -1,6 +1,7 @@
 """Defines `opserve serve`, whose process becomes the server. Its flags are the fields of ServerSettings."""
 
 import inspect
+import os
 import signal
 import sys
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from opserve.cli.unused_imports import skip_unused_imports
 from opserve.errors import BadRequest
+from opserve.extras import need
 from opserve.settings import ServerSettings
 from opserve.supervisor.fork_client import ForkClient
 from opserve.system.logs import configure_logging
@@ -19,7 +21,7 @@ _METAVARS = {"models": "DIR", "ops": "PATH", "pull": "REPO", "allowed_hosts": "N
 
 
 def serve(**flags: Any) -> None:
-    """Serve models over HTTP. Every flag is also a variable: --max-loaded is OPSERVE_MAX_LOADED."""
+    """Serve models. Every flag is also a variable: --max-loaded is OPSERVE_MAX_LOADED."""
     settings = read_settings(**flags)
     configure_logging(settings.log_format, settings.log_level)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until uvicorn takes over
@@ -27,7 +29,13 @@ def serve(**flags: Any) -> None:
     skip_unused_imports()
     from opserve.http.server import run
 
-    run(settings, fork_client)
+    run(settings, fork_client, [] if settings.grpc_port is None else [_grpc_transport()])
+
+
+def _grpc_transport() -> Any:
+    # The server forks only to run another program, and gRPC would stop all its threads for that.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    return need("opserve.grpc.server", "grpc", "--grpc-port").serve_grpc
 
 
 def read_settings(**flags: Any) -> ServerSettings:

@@ -15,6 +15,7 @@ from opserve.models.changes import Changes
 from opserve.models.registry import Registry
 from opserve.settings import ServerSettings
 from opserve.supervisor.supervisor import Supervisor
+from opserve.tracing.tracer import start_tracer
 
 _BLOCKING_THREADS = 32  # for the store and the disk; a slow upload or an outage must not hold them all
 _TOKEN_POLL_SECONDS = 0.25
@@ -36,12 +37,14 @@ async def assembled(
     try:
         if access.token_file:
             registry.background.repeat(_TOKEN_POLL_SECONDS, access.token_file.poll)
-        inference = Inference(registry)
+        inference = Inference(registry, tracer := start_tracer(settings.replica))
         parts = Parts(registry, Changes(registry), inference, access)
         try:
             yield parts, InferenceRoutes(inference, access)
         finally:
             parts.pulling.cancel()
             await asyncio.wait([parts.pulling])
+            if tracer:
+                await asyncio.to_thread(tracer.close)
     finally:
         await registry.close()

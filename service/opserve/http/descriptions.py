@@ -20,7 +20,6 @@ TRITON_STAGES = {
     "compute_infer": "run",
     "compute_output": "encode",
 }
-PLATFORM = "onnxruntime_onnx"
 SERVING_STATES = ("ready", "idle")  # an idle version starts on first use
 _PUBLIC_STATES = {
     State.IDLE: "idle",
@@ -115,12 +114,16 @@ def openai_model(model: Model) -> dict[str, Any]:
     return {"id": model.name, "object": "model", "created": int(created or 0), "owned_by": "opserve"}
 
 
+def platform_of(version: Version) -> str:
+    return "ensemble" if version.triton and version.triton.steps else "onnxruntime_onnx"
+
+
 def oip_metadata(model: Model, version: Version) -> dict[str, Any]:
     tensors = version.tensors
     return {
         "name": model.name,
         "versions": [str(number) for number in sorted(model.versions)],
-        "platform": PLATFORM,
+        "platform": platform_of(version),
         "inputs": [_oip_tensor(tensor) for tensor in tensors.inputs],
         "outputs": [_oip_tensor(tensor) for tensor in tensors.outputs],
     }

@@ -202,6 +202,15 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         ),
         "missing_locale": _at(500, "error", means="`StringNormalizer` needs a locale that the server lacks."),
         "unknown_provider": _at("error", means="The `providers` setting names one that this runtime lacks."),
+        "provider_failed": _at(
+            "error", means="A [provider](accelerators.md) did not start, and the CPU is not listed after it."
+        ),
+        "provider_fell_back": _at(
+            "warning", means="A provider did not start, so the model serves on those listed after it."
+        ),
+        "gpu_ignored": _at(
+            "warning", means="The model does not run on a GPU that its `config.pbtxt` asks for."
+        ),
         "session_refused": _at(
             "error",
             means="The runtime refuses the model for any other reason, which is given in its own words.",
@@ -322,6 +331,10 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         "invalid_config": _at("model state", means="`config.pbtxt` is malformed."),
         "config_unsupported": _at(
             "model state", means="`config.pbtxt` asks for something that [opserve refuses](triton.md)."
+        ),
+        "invalid_ensemble": _at(
+            "model state",
+            means="An [ensemble's](triton.md#ensembles) steps do not join up, or one cannot be used.",
         ),
         "config_mismatch": _at("error", means="`config.pbtxt` disagrees with the model's inputs or outputs."),
     },

@@ -72,7 +72,7 @@ class Exchange:
         self.body = b""
 
     def encode(self, request: Request, outputs: Values) -> tuple[bytes, list[Bytes]]:
-        extra = b',"timings":%b' % orjson.dumps(_timings(request)) if request.wants_profile else b""
+        extra = b',"timings":%b' % orjson.dumps(timings_of(request)) if request.wants_profile else b""
         pieces, json_length = self.codec.encode(
             request.interface.compiled, outputs, request.outputs, self._form, request.id, extra
         )
@@ -106,7 +106,7 @@ class Exchange:
         )
 
 
-def _timings(request: Request) -> dict[str, Any]:
+def timings_of(request: Request) -> dict[str, Any]:
     assert request.run
     assert request.version
     if request.run.profile:

@@ -22,6 +22,11 @@ from opserve.inference.request import Request
 
 _ROUTE = re.compile(r"(/v2|(/v1)|)/models/([^/]+)(?:/versions/([^/]+))?(?(2):predict|/infer)")
 _CODECS = {"": PLAIN, "/v2": OIP, "/v1": PREDICT}
+_SPAN_NAMES = {
+    "": "POST /models/{name}/infer",
+    "/v2": "POST /v2/models/{name}/infer",
+    "/v1": "POST /v1/models/{name}:predict",
+}
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -49,6 +54,8 @@ class InferenceRoutes:
         exchange = Exchange(path, _CODECS[prefix], content_length, respond, who, address)
         number = version_number(name, version) if version else None
         request = Request(name, number, request_id_of(headers), exchange)
+        if tracer := self.inference.tracer:
+            request.trace = tracer.begin(headers, _SPAN_NAMES[prefix])
         if query:
             parameters = dict(parse_qsl(query))
             request.wants_profile = _flag("timings", parameters.get("timings", "false"))

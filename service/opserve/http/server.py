@@ -6,6 +6,7 @@ import gc
 import logging
 import resource
 import socket
+from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from types import FrameType
 
@@ -17,6 +18,7 @@ from opserve.http.app import Gate
 from opserve.http.assembly import assembled
 from opserve.http.connection import Connection
 from opserve.http.dates import keep_date
+from opserve.http.routes.common import Parts
 from opserve.http.timeouts import KEEP_ALIVE_SECONDS, Limits, TimeoutProtocol
 from opserve.settings import ServerSettings
 from opserve.supervisor.fork_client import ForkClient
@@ -26,11 +28,16 @@ _BACKLOG = 4096
 _CONNECTIONS_SHARE = 0.75  # of the open files; the rest are for workers, the store and probes
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
+# Starts another transport on an address, and gives the function that stops it gracefully.
+Stop = Callable[[], Awaitable[None]]
+Transport = Callable[[Parts, Gate, str], Awaitable[Stop]]
+
 log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
     _inspected = 0.0
+    others: Sequence[Stop] = ()
 
     async def on_tick(self, counter: int) -> bool:
         self._inspect_connections()
@@ -39,8 +46,8 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Waits for accepted requests, but not for a client that has stalled."""
         log.info("Finishing the accepted requests.")
-        finishing = asyncio.create_task(super().shutdown(sockets))
-        while not (await asyncio.wait([finishing], timeout=1))[0]:
+        finishing = asyncio.gather(super().shutdown(sockets), *(stop() for stop in self.others))
+        while not ((await asyncio.wait([finishing], timeout=1))[0] or self.force_exit):
             self._inspect_connections()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -56,13 +63,13 @@ class _Server(uvicorn.Server):
                     connection.inspect(now, 1)
 
 
-def run(settings: ServerSettings, fork_client: ForkClient) -> None:
+def run(settings: ServerSettings, fork_client: ForkClient, others: Sequence[Transport] = ()) -> None:
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     _reuse_large_buffers()
     supervisor = Supervisor(settings, fork_client)
     try:
-        uvloop.run(_serve(settings, supervisor))
+        uvloop.run(_serve(settings, supervisor, others))
     finally:
         supervisor.close()
 
@@ -74,7 +81,7 @@ def _reuse_large_buffers() -> None:
         set_option(_M_TRIM_THRESHOLD, 64 << 20)
 
 
-async def _serve(settings: ServerSettings, supervisor: Supervisor) -> None:
+async def _serve(settings: ServerSettings, supervisor: Supervisor, others: Sequence[Transport]) -> None:
     listener = _listen(settings)
     address, port = listener.getsockname()[:2]
     async with assembled(settings, supervisor, address) as (parts, routes):
@@ -82,8 +89,9 @@ async def _serve(settings: ServerSettings, supervisor: Supervisor) -> None:
             _most_connections(settings), settings.client_timeout_s, parts.inference.budget
         )
         Connection.routes, Connection.is_direct = routes, settings.direct_inference
-        server = _Server(_configure(Gate(parts, routes), settings))
+        server = _Server(_configure(gate := Gate(parts, routes), settings))
         parts.is_stopping = lambda: server.should_exit
+        server.others = [await start(parts, gate, address) for start in others]
         log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
         if not parts.access.can_be_changed:
             log.warning(

@@ -7,7 +7,7 @@ presence of a message such as `sequence_batching`, so unused ones are left out.
 from collections.abc import Mapping
 from typing import Any
 
-from opserve.http.descriptions import PLATFORM, batching_of
+from opserve.http.descriptions import batching_of, platform_of
 from opserve.models.version import Version
 from opserve.repository.tensors import ShownTensor
 from opserve.settings import ModelSettings
@@ -63,7 +63,7 @@ def triton_config(version: Version) -> _Message:
     inputs, outputs = ({each["name"]: each for each in given.get(side, ())} for side in ("input", "output"))
     config = {
         "name": version.name,
-        "platform": PLATFORM,
+        "platform": platform_of(version),
         "backend": "onnxruntime",
         "version_policy": _version_policy(version),
         "max_batch_size": limit,
@@ -76,7 +76,9 @@ def triton_config(version: Version) -> _Message:
         "default_model_filename": given.get("default_model_filename") or "model.onnx",
         "optimization": _OPTIMIZATION | given.get("optimization", {}),
     }
-    if "dynamic_batching" in given or (has_rows and batching_of(version)["enabled"]):
+    if "ensemble_scheduling" in given:  # to Triton's clients it has no back end, instances or batcher
+        config |= {"backend": "", "instance_group": [], "default_model_filename": ""}
+    elif "dynamic_batching" in given or (has_rows and batching_of(version)["enabled"]):
         config["dynamic_batching"] = _dynamic_batching(given.get("dynamic_batching", {}), settings, limit)
     if "model_transaction_policy" in given:
         config["model_transaction_policy"] = {"decoupled": False}
@@ -107,7 +109,7 @@ def _version_policy(version: Version) -> _Message:
 
 
 def _instance_groups(version: Version, given: list[_Message]) -> list[_Message]:
-    """The config's groups while their counts hold, and on the device that the providers setting chooses."""
+    """The config's groups while their counts hold, and on the device that is in use."""
     settings = version.settings
     running = version.runner.report.plan.instances if version.runner else settings.instances or 1
     groups = [
@@ -116,9 +118,19 @@ def _instance_groups(version: Version, given: list[_Message]) -> list[_Message]:
     ]
     if sum(count for _, count in groups) != running:
         groups = [(groups[0][0] if groups else version.name, running)]
-    on_gpu = settings.providers[0].startswith(_GPU_PROVIDERS)
-    kind, gpus = ("KIND_GPU", [0]) if on_gpu else ("KIND_CPU", [])
+    provider = next((each["name"] for each in version.info.get("providers", ())), settings.providers[0])
+    kind, gpus = (
+        ("KIND_GPU", [_gpu_of(version, provider)])
+        if provider.startswith(_GPU_PROVIDERS)
+        else ("KIND_CPU", [])
+    )
     return [{"name": name, "kind": kind, "count": count, "gpus": gpus, **_GROUP} for name, count in groups]
+
+
+def _gpu_of(version: Version, provider: str) -> int:
+    settings = version.settings
+    chosen = (settings.provider_options or {}).get(provider, {}).get("device_id", "")
+    return int(chosen) if chosen.isdecimal() else 0 if settings.names_providers else (*version.gpus, 0)[0]
 
 
 def _dynamic_batching(given: _Message, settings: ModelSettings, limit: int) -> _Message:

@@ -15,6 +15,7 @@ from opserve.ipc.messages import Tokens
 
 if TYPE_CHECKING:
     from opserve.inference.entry import Inference
+    from opserve.tracing.sampling import Trace
 
 
 class Answer(NamedTuple):
@@ -33,11 +34,12 @@ async def infer(
     timeout: float | None = None,
     request_id: bytes = b"",
     may_cut: bool = True,
+    trace: "Trace | None" = None,
 ) -> Answer:
     """The inputs pass the same checks as a body's. Cancelling the task withdraws the request."""
     caller = _ArrayCaller(inputs, tuple(outputs))
     request = Request(model, version, request_id, caller)
-    request.timeout, request.may_cut = timeout, may_cut
+    request.timeout, request.may_cut, request.trace = timeout, may_cut, trace
     return await _await(inference, request, caller)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 import math
+from collections import deque
 from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
@@ -15,16 +16,18 @@ from opserve.inference.batches import Batch
 from opserve.inference.cores import LIGHT_SECONDS, Claim, Cores
 from opserve.inference.outputs import keep_large, keep_small
 from opserve.inference.profiling_time import ProfilingTime
-from opserve.inference.request import Request
+from opserve.inference.request import Request, Run
 from opserve.inference.scheduler import Scheduler
 from opserve.inference.statistics import Statistics
 from opserve.inference.stuck_runs import LEAST_OVERDUE_SECONDS
 from opserve.ipc.mailbox import Mailbox, join_on_sending
 from opserve.ipc.merging import Verdict
 from opserve.ipc.messages import AllowHelpers, Plan, RunBatch, RunResult, StopRun
+from opserve.ipc.run_profile import RunProfile
 from opserve.supervisor.handle import Worker
 
 _OVERDUE_SECONDS = 0.005  # after which light work no longer waits for a run, but takes another instance
+_MOST_AWAITED_PROFILES = 64
 
 Deliver = Callable[[list[Request]], None]
 
@@ -68,6 +71,7 @@ class Dispatcher:
         self._helpers = 0  # that the worker may use
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
+        self._awaiting_profiles: deque[Run] = deque(maxlen=_MOST_AWAITED_PROFILES)
 
     def attach(self, worker: Worker) -> None:
         self._worker, self.killed, self._helpers = worker, False, self._plan.pool_threads - 1
@@ -126,6 +130,15 @@ class Dispatcher:
             self._deliver(settled)
         if self.draining and not scheduler.has_callers:
             self._owner.drained()
+
+    def add_profile(self, profile: RunProfile) -> None:
+        """One that comes after its run's answers. The run keeps it too, for the traces of its requests."""
+        self.timings.add(profile)
+        for run in self._awaiting_profiles:
+            if run.started <= profile.run.clock <= run.ended and run.rows == profile.run.rows:
+                run.profile = profile
+                self._awaiting_profiles.remove(run)
+                break
 
     def limit_helpers(self, each: int) -> None:
         if self._plan.elastic and (count := each * len(self._scheduler.running)) < self._helpers:
@@ -216,6 +229,9 @@ class Dispatcher:
             if profile:
                 run.profile = profile
                 self.timings.add(profile)
+            elif is_sampled:
+                run.is_sampled = True
+                self._awaiting_profiles.append(run)
             run.output_bytes = size_in_bytes(outputs)
             if run.output_bytes < LARGE_BYTES:
                 return self._finish(instance, seconds, keep_small(outputs))

@@ -27,12 +27,14 @@ from opserve.settings import ModelSettings
 if TYPE_CHECKING:
     from opserve.models.registry import Registry
     from opserve.models.version import Version
+    from opserve.tracing.tracer import Tracer
 
 log = logging.getLogger(__name__)
 
 
 class Inference:
-    def __init__(self, registry: "Registry") -> None:
+    def __init__(self, registry: "Registry", tracer: "Tracer | None" = None) -> None:
+        self.tracer = tracer
         self.max_body = registry.settings.max_body_mb << 20
         self.budget = Budget(self.max_body)
         self.unknown_model_failures = 0
@@ -220,6 +222,8 @@ class Inference:
             if not request.is_shadow:
                 stages.append(own)
                 rows += request.rows
+            if request.trace and self.tracer:
+                self.tracer.end(request, "success", now)
         version = request.version
         assert version
         if stages:
@@ -241,6 +245,8 @@ class Inference:
         arrived = request.arrived or now
         started = request.run.started if request.run else now
         request.stages = (arrived - began, started - arrived, now - started, 0.0)
+        if request.trace and self.tracer:
+            self.tracer.end(request, outcome, now)
         if request.is_shadow:
             return
         if version := request.version or self._registry.running(request.model, request.number):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from opserve.inference.dispatch import Dispatcher
     from opserve.inference.splits import Split
     from opserve.models.version import Version
+    from opserve.tracing.sampling import Trace
 
 
 class Caller(Protocol):
@@ -48,6 +49,7 @@ class Run:
     rows: int
     ended: float = 0
     output_bytes: int = 0
+    is_sampled: bool = False  # it was profiled, though its `profile` may come later
     profile: RunProfile | None = None
 
 
@@ -57,7 +59,7 @@ class Request:
     # A small model's requests spend their time on attributes.
     __slots__ = (
         *("model", "number", "id", "timeout", "wants_profile", "caller", "may_cut", "tokens"),
-        *("is_drawn", "is_shadow"),
+        *("is_drawn", "is_shadow", "trace"),
         *("version", "interface", "dispatcher", "task", "held_bytes", "finished", "stages"),
         *("inputs", "outputs", "began", "arrived", "deadline", "done", "result", "run"),
         *("size", "key", "rows", "length", "queued", "crashes", "is_suspect", "split", "whole", "first_row"),
@@ -83,6 +85,7 @@ class Request:
         self.wants_profile = False
         self.may_cut = True  # a text that is too long for the model
         self.is_shadow = False  # no caller waits for it, so it counts in no statistics
+        self.trace: Trace | None = None  # if it is sampled for tracing
 
         # The entry's.
         self.is_drawn = False  # the traffic setting chose its `number`

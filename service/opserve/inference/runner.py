@@ -162,7 +162,7 @@ class Runner:
 
     def _hear_worker(self, message: ToServer) -> None:
         if isinstance(message, RunProfile):
-            self.dispatcher.timings.add(message)
+            self.dispatcher.add_profile(message)
         elif isinstance(message, TokenCounts) and self.token_counter:
             self.token_counter.hear(message)
         elif isinstance(message, TrialsBegin):

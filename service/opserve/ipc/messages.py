@@ -18,6 +18,7 @@ from opserve.ipc.run_profile import RunProfile
 from opserve.ipc.user_ops import UserOp
 
 NOT_FOUND = "The graph has nothing for it."  # the reason of an optimisation's step that did not apply
+CPU = "CPUExecutionProvider"
 MOST_FIXED_INSTANCES = 8
 _MOST_ELASTIC_INSTANCES = 32
 
@@ -69,6 +70,7 @@ class ValidationReport:
     producer: str
     text_inputs: tuple[str, ...] = ()  # what the worker needs to count a request's tokens, if it can
     labels: Mapping[str, list[str]] = field(default_factory=dict)  # from its metadata
+    providers: Mapping[str, int] = field(default_factory=dict)  # with the nodes that each took
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -82,6 +84,7 @@ class ValidationReport:
             "custom_ops": [op.to_json() for op in self.custom_ops],
             "metadata": dict(self.metadata),
             "producer": self.producer,
+            "providers": [{"name": name, "nodes": nodes} for name, nodes in self.providers.items()],
             **({"labels": dict(self.labels)} if self.labels else {}),
         }
 
@@ -106,6 +109,9 @@ class LoadModel:
     labels: Mapping[str, list[str]] | None = None
     columns: Mapping[str, list[str]] | None = None
     fill: Mapping[str, Any] | None = None
+    provider_options: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    gpus: tuple[int, ...] = ()  # that a Triton configuration asks for, in place of `providers`
+    warnings: tuple[Problem, ...] = ()  # about the providers, once the worker has started them
 
     def interface(self, signature: Signature) -> Interface:
         """For the bodies that a worker reads, such as the example."""
@@ -114,7 +120,7 @@ class LoadModel:
     @property
     def is_elastic(self) -> bool:
         """Runs at once on an accelerator would multiply its memory, whatever the cores are doing."""
-        return self.instances is None and self.threads is None and self.providers == ("CPUExecutionProvider",)
+        return self.instances is None and self.threads is None and self.providers == (CPU,)
 
     @property
     def most_instances(self) -> int:
@@ -182,6 +188,13 @@ class CopyModel:
 
 
 @dataclass(frozen=True)
+class ReadPorts:
+    """Gives a model's Signature and its opset."""
+
+    model: Path
+
+
+@dataclass(frozen=True)
 class BuildSpec:
     spec: Path
     output: Path
@@ -222,6 +235,7 @@ Job = (
     | Optimize
     | Inspect
     | CopyModel
+    | ReadPorts
     | BuildSpec
     | ExportSpec
     | DrawModel

@@ -6,8 +6,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from opserve.errors import InvalidModel, NotFound, OpserveError, Unavailable
+from opserve.models.ensembles import Find, build_ensemble
 from opserve.models.wanted import FolderSource, Source
 from opserve.store.disk import describe
 from opserve.store.file_watch import FileWatch
@@ -15,12 +17,15 @@ from opserve.store.records import StoredFile
 from opserve.store.store import Store
 from opserve.supervisor.supervisor import MODEL_FILE, Loaded, Supervisor
 
+if TYPE_CHECKING:
+    from opserve.models.version import Version
+
 
 @dataclass(frozen=True)
 class FileContext:
     store: Store
     supervisor: Supervisor
-    find: Callable[[str, int | None], Awaitable["VersionFiles"]]  # those of a model that a spec inlines
+    find: Find  # a version that a spec inlines
 
 
 class VersionFiles:
@@ -28,6 +33,7 @@ class VersionFiles:
         self.name, self.number = name, number
         # What each name and number in its spec meant at the last build; None for one that was missing.
         self.inlined: dict[tuple[str, int | None], VersionFiles | None] = {}
+        self.members_gpus: tuple[int, ...] = ()  # of an ensemble, at its last build
         self.stored: tuple[StoredFile, ...] = () if isinstance(source, FolderSource) else source.files
         self.created = None if isinstance(source, FolderSource) else source.created
         self._context = context
@@ -86,7 +92,11 @@ class VersionFiles:
         supervisor, self.inlined = self._context.supervisor, {}
         folder = await asyncio.to_thread(supervisor.temporary_folder)
         try:
-            if source.version.is_spec:
+            if source.triton and source.triton.steps:
+                self.members_gpus = await build_ensemble(
+                    supervisor, source.triton, self._find, Path(folder.name)
+                )
+            elif source.version.is_spec:
                 # It may have served since before sizes were checked, so loading it only warns of them.
                 await supervisor.build(
                     source.version.path, Path(folder.name), self._inline, checks_sizes=False
@@ -102,14 +112,21 @@ class VersionFiles:
                 await asyncio.to_thread(folder.cleanup)
 
     async def _inline(self, name: str, number: int | None) -> Path:
+        return await (await self._find(name, number)).files.path()
+
+    async def _find(self, name: str, number: int | None) -> "Version":
+        """It notes what it finds, so that a change there has this version built again."""
         try:
-            found = self.inlined[name, number] = await self._context.find(name, number)
+            found = await self._context.find(name, number)
         except OpserveError:
             self.inlined[name, number] = None
             raise
-        if self._is_part_of(found):
-            raise InvalidModel(f"Model {self.name!r} inlines itself; inline another model.", code="cycle")
-        return await found.path()
+        self.inlined[name, number] = found.files
+        if self._is_part_of(found.files):
+            through = "" if name == self.name else f" through {name!r}"
+            message = f"Model {self.name!r} inlines itself{through}; inline another model."
+            raise InvalidModel(message, code="cycle")
+        return found
 
     def _is_part_of(self, other: "VersionFiles") -> bool:
         """An earlier build of this version counts too, or two specs would rebuild each other for ever."""

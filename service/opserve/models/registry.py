@@ -9,7 +9,7 @@ from opserve.errors import NotFound, Unavailable, unknown_model
 from opserve.inference.cores import Cores
 from opserve.inference.statistics import IdleWindows
 from opserve.models.background import Background
-from opserve.models.files import FileContext, VersionFiles
+from opserve.models.files import FileContext
 from opserve.models.model import Model
 from opserve.models.reconciler import Reconciler
 from opserve.models.room import FILL
@@ -31,7 +31,7 @@ class Registry:
         self.cores = Cores(settings.threads)
         self.store = Store(settings.store, supervisor.scratch / "store")
         self.background = Background()
-        files = FileContext(self.store, supervisor, self._files_of)
+        files = FileContext(self.store, supervisor, self._to_inline)
         context = Context(files, self.cores, asyncio.Semaphore(max(4, settings.threads)), IdleWindows())
         self.reconciler = Reconciler(settings, context, self.background)
         self.watcher = Watcher(settings, self.store, self.reconciler, supervisor)
@@ -111,7 +111,7 @@ class Registry:
         """The file of a model that a spec inlines. One that its sender may not see does not exist."""
         if not sees(name):
             raise unknown_model(name, "upload it first")
-        return await (await self._files_of(name, number)).path()
+        return await (await self._to_inline(name, number)).files.path()
 
     def all_versions(self) -> Iterator[Version]:
         return (version for model in self.models.values() for version in model.versions.values())
@@ -120,12 +120,12 @@ class Registry:
         model = self.models.get(name)
         return model is not None and (number is None or number in model.versions or model.in_folder)
 
-    async def _files_of(self, name: str, number: int | None) -> VersionFiles:
+    async def _to_inline(self, name: str, number: int | None) -> Version:
         try:
             model = await self.model(name, number)
         except NotFound:
             raise unknown_model(name, "upload it first") from None
-        return model.find(number).files
+        return model.find(number)
 
     async def _keep_up_runners(self) -> None:
         runners = [version.runner for version in self.reconciler.serving.values() if version.runner]

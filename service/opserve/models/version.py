@@ -34,6 +34,7 @@ from opserve.supervisor.ledger import loading_version
 from opserve.supervisor.supervisor import Loaded, Supervisor
 
 _LONGEST_PAUSE_SECONDS = 60  # before a failed load is tried again; it starts at 1 and doubles
+_LOGGED_WARNINGS = ("gpu_ignored", "provider_fell_back")
 _ids = itertools.count(1)
 
 log = logging.getLogger(__name__)
@@ -92,6 +93,11 @@ class Version:
         return {**self.info.get("labels", {}), **(self.settings.labels or {})}
 
     @property
+    def gpus(self) -> tuple[int, ...]:
+        """Those that its Triton configuration asks for."""
+        return (self.triton.gpus or self.files.members_gpus) if self.triton else ()
+
+    @property
     def tensors(self) -> ShownTensors:
         """As the Open Inference Protocol shows them."""
         merges = self.info.get("batching", {}).get("enabled", False)
@@ -143,7 +149,11 @@ class Version:
         """A new worker for it, which is not yet serving. Whoever waits for it hears of any failure."""
         starter, options = supervisor or self._supervisor, self.triton.session if self.triton else {}
         try:
-            loaded = await self.files.load(lambda path: starter.load(path, settings, options, plan))
+            loaded = await self.files.load(
+                lambda path: starter.load(
+                    path, settings, options, plan, () if settings.names_providers else self.gpus
+                )
+            )
         except OpserveError:
             raise
         except OSError as error:
@@ -184,8 +194,9 @@ class Version:
         self._context.idle_windows.started(self.statistics)
         batching = "on" if loaded.report.plan.verdict.enabled else "off"
         log.info("Loaded, with batching %s.", batching, extra=self._labels)
-        for change in self.op_changes:
-            log.warning("%s", change.message, extra=self._labels)
+        of_providers = (each for each in loaded.report.problems if each.code in _LOGGED_WARNINGS)
+        for warning in (*self.op_changes, *of_providers):
+            log.warning("%s", warning.message, extra=self._labels)
 
     def stop(self) -> None:
         if self._load:  # it was cut short, which says nothing of these settings

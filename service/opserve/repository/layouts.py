@@ -29,7 +29,7 @@ _MAX_LABEL_BYTES = 16 * 1024 * 1024
 @dataclass(frozen=True)
 class FolderVersion:
     path: Path
-    is_spec: bool
+    is_spec: bool  # or an ensemble, which is built like one
     fingerprint: Hashable  # changes when the file or its data files do
     older: int | None = field(default=None, compare=False)  # the version below it, served or not
 
@@ -121,7 +121,10 @@ def _read_folder(snapshot: Snapshot, folder: Path, name: str) -> FolderModel | N
         if snapshot.is_file(folder / CONFIG):
             # To Triton the format is bytes, so a comment may be in any encoding.
             triton = _parsed_config(_read_text(snapshot, folder, CONFIG, _MAX_CONFIG_BYTES, errors="replace"))
-        versions = _read_versions(snapshot, folder, triton)
+        if triton and triton.steps:
+            versions = _ensemble_versions(snapshot, folder, triton)
+        else:
+            versions = _read_versions(snapshot, folder, triton)
         if triton is None:
             return FolderModel(name, versions) if versions else None
         return FolderModel(
@@ -141,11 +144,7 @@ def _read_versions(snapshot: Snapshot, folder: Path, triton: TritonConfig | None
     names = (triton.model_filename,) if triton and triton.model_filename else _MODEL_FILES
     for name in names:
         check_file_name(name)
-    numbered = {
-        int(p.name): p
-        for p in snapshot.children(folder)
-        if _VERSION.fullmatch(p.name) and snapshot.is_folder(p)
-    }
+    numbered = _numbered(snapshot, folder)
     # A version's folder that has no model yet is being copied, and must not displace the one that serves.
     found = {number: file for number, path in numbered.items() if (file := _model_in(snapshot, path, names))}
     if not found and (file := _model_in(snapshot, folder, names)):
@@ -157,10 +156,6 @@ def _read_versions(snapshot: Snapshot, folder: Path, triton: TritonConfig | None
     if not found and (triton or numbered):
         raise InvalidModel(f"The model's folder has no version: put the model at 1/{names[0]} in it.")
     chosen = triton.choose_versions(found) if triton else sorted(found)
-    if found and not chosen:
-        raise InvalidModel(
-            f"The version_policy of config.pbtxt names none of the versions {sorted(found)}: add one."
-        )
     older = {above: below for below, above in pairwise(sorted(found))}
     return {
         number: replace(
@@ -169,6 +164,17 @@ def _read_versions(snapshot: Snapshot, folder: Path, triton: TritonConfig | None
         )
         for number in chosen
     }
+
+
+def _ensemble_versions(snapshot: Snapshot, folder: Path, triton: TritonConfig) -> dict[int, FolderVersion]:
+    """Its versions are empty folders, which git and buckets lose."""
+    numbers = triton.choose_versions(_numbered(snapshot, folder) or [1])
+    return dict.fromkeys(numbers, FolderVersion(folder / CONFIG, is_spec=True, fingerprint=None))
+
+
+def _numbered(snapshot: Snapshot, folder: Path) -> dict[int, Path]:
+    named = (path for path in snapshot.children(folder) if _VERSION.fullmatch(path.name))
+    return {int(path.name): path for path in named if snapshot.is_folder(path)}
 
 
 def _model_in(snapshot: Snapshot, folder: Path, names: Iterable[str]) -> Path | None:

@@ -21,6 +21,7 @@ _TENSOR = {
     "dims": ["int64"],
     "reshape": {"shape": ["int64"]},
 }
+_MAP = [{"key": "string", "value": "string"}]
 _CONFIG = {
     "name": "string",
     "platform": "string",
@@ -63,7 +64,9 @@ _CONFIG = {
     "model_operations": {"op_library_filename": ["string"]},
     "model_repository_agents": {"agents": [{"name": "string"}]},
     "sequence_batching": {},
-    "ensemble_scheduling": {},
+    "ensemble_scheduling": {
+        "step": [{"model_name": "string", "model_version": "int64", "input_map": _MAP, "output_map": _MAP}]
+    },
     "batch_input": [{}],
     "batch_output": [{}],
 }

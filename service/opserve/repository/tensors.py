@@ -21,6 +21,13 @@ class ShownTensor:
     reshape: Shape | None  # what the model takes or gives instead, if that differs
     is_declared: bool  # its shape is the config's, and not derived from the model's
 
+    @property
+    def own_shape(self) -> Shape:
+        """What the model takes or gives."""
+        if self.port.kind == "tensor" and self.port.shape == ():
+            return ()
+        return self.shape if self.reshape is None else self.reshape
+
 
 @dataclass(frozen=True)
 class ShownTensors:
@@ -48,12 +55,12 @@ class ShownTensors:
             has_rows = any(_sizes(tensor.port)[:1] == (-1,) for tensor in self.inputs)
             return make(classifies_rows=has_rows)
         inputs = {
-            tensor.port.name: InputReshape(tensor.port.name, tensor.shape, _model_side(tensor))
+            tensor.port.name: InputReshape(tensor.port.name, tensor.shape, tensor.own_shape)
             for tensor in self.inputs
             if tensor.is_declared and (tensor.reshape is not None or _differs_from_port(tensor))
         }
         outputs = {
-            tensor.port.name: OutputReshape(tensor.shape, _model_side(tensor))
+            tensor.port.name: OutputReshape(tensor.shape, tensor.own_shape)
             for tensor in self.outputs
             if tensor.reshape is not None or not tensor.port.shape
         }
@@ -160,9 +167,3 @@ def _shown(port: Port, given: TritonTensor | None, has_batch_axis: bool) -> Show
 
 def _differs_from_port(tensor: ShownTensor) -> bool:
     return tensor.port.shape is None or tensor.shape != _sizes(tensor.port)
-
-
-def _model_side(tensor: ShownTensor) -> Shape:
-    if tensor.port.kind == "tensor" and tensor.port.shape == ():
-        return ()
-    return tensor.shape if tensor.reshape is None else tensor.reshape

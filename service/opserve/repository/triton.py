@@ -10,13 +10,13 @@ from typing import Any
 from opserve.codecs.reshapes import agree
 from opserve.codecs.signature import Port, Signature
 from opserve.errors import InvalidModel, Problem
+from opserve.repository.ensemble_steps import Step, read_steps
 from opserve.settings import ModelSettings
 
 _CPU_INSTANCES = 2  # Triton's count for a group of this back end that gives none
 _LONGEST_MS = 2**31  # that a setting takes
 _GRAPH_LEVELS = {-1: "basic", 1: "extended", 2: "off"}
 _NOT_SUPPORTED = {
-    "ensemble_scheduling": "ensembles are not supported: join the models in a spec, which runs as one graph",
     "sequence_batching": "sequence batching is not supported: pass the state as inputs and outputs",
     "batch_input": "ragged batching is not supported: send its tensor as an ordinary input",
     "batch_output": "ragged batching is not supported: return its tensor as an ordinary output",
@@ -43,6 +43,14 @@ class TritonConfig:
     settings: Mapping[str, Any]  # all but the labels, which are in other files
     session: Mapping[str, Any]  # graph_level, inter_op_threads, parallel, memory_arena, memory_pattern
     ignored: tuple[str, ...]
+    steps: tuple[Step, ...]  # of an ensemble
+
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        """Those that it asks for. Without a list, Triton would use all, and here the first will do."""
+        groups = self.document.get("instance_group", ())
+        on_gpus = (each for each in groups if each.get("kind") == "KIND_GPU" or "gpus" in each)
+        return tuple(dict.fromkeys(gpu for group in on_gpus for gpu in group.get("gpus", [0])))
 
     @property
     def model_filename(self) -> str | None:
@@ -53,7 +61,11 @@ class TritonConfig:
         if "all" in policy:
             return sorted(present)
         if "specific" in policy:
-            return sorted(set(present) & set(policy["specific"].get("versions", ())))
+            if chosen := sorted(set(present) & set(policy["specific"].get("versions", ()))):
+                return chosen
+            raise InvalidModel(
+                f"The version_policy of config.pbtxt names none of the versions {sorted(present)}: add one."
+            )
         return sorted(present)[-policy.get("latest", {}).get("num_versions", 1) :]
 
     def advice_on_failure(self, broken: int, older: int | None) -> str:
@@ -102,7 +114,8 @@ def read_config(text: str) -> TritonConfig:
     # These two take out the parameters that they use.
     settings, session = _settings(document, max_batch_size, parameters), _session(document, parameters)
     ignored += [*(f"parameters.{key}" for key in parameters), *_without_effect(document)]
-    return TritonConfig(document, max_batch_size, inputs, outputs, settings, session, tuple(ignored))
+    steps = read_steps(document) if "ensemble_scheduling" in document else ()
+    return TritonConfig(document, max_batch_size, inputs, outputs, settings, session, tuple(ignored), steps)
 
 
 def _refusal(fault: str, code: str = "invalid_config") -> InvalidModel:
@@ -112,7 +125,10 @@ def _refusal(fault: str, code: str = "invalid_config") -> InvalidModel:
 def _unsupported(document: Mapping[str, Any]) -> Iterator[str]:
     for field, ours in (("platform", "onnxruntime_onnx"), ("backend", "onnxruntime")):
         theirs = document.get(field) or ours
-        if theirs != ours and not (theirs == "ensemble" and "ensemble_scheduling" in document):
+        if theirs == "ensemble":
+            if "ensemble_scheduling" not in document:
+                yield "an ensemble without ensemble_scheduling has no steps: add them"
+        elif theirs != ours:
             yield f"{field} {theirs[:80]!r} is not supported: export the model to ONNX and use '{ours}'"
     yield from (f"for {field}, {reason}" for field, reason in _NOT_SUPPORTED.items() if field in document)
     if any(tensor.get("allow_ragged_batch") for tensor in document.get("input", ())):
@@ -128,10 +144,6 @@ def _without_effect(document: Mapping[str, Any]) -> Iterator[str]:
     for field in ("preferred_batch_size", "priority_levels", "default_priority_level"):
         if field in batching:
             yield f"dynamic_batching.{field}"
-    if any(
-        group.get("kind") == "KIND_GPU" or "gpus" in group for group in document.get("instance_group", ())
-    ):
-        yield "the GPUs of instance_group (the providers setting chooses the device)"
     if document.get("model_operations"):
         yield "model_operations (give the library to --ops)"
 
@@ -226,7 +238,8 @@ def _settings(
     batching = document.get("dynamic_batching", {})
     queue = batching.get("default_queue_policy", {})
     settings = {
-        "batching": "off" if max_batch_size == 0 else None,
+        # In Triton an ensemble's members batch, whatever its own config says.
+        "batching": "off" if max_batch_size == 0 and "ensemble_scheduling" not in document else None,
         "max_batch_rows": max_batch_size,
         "max_delay_ms": batching.get("max_queue_delay_microseconds", 0) / 1000,
         "max_queue": queue.get("max_queue_size"),

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from opserve.ipc.messages import Setup
     from opserve.ipc.user_ops import UserOp
 
-_WITHHELD = re.compile(r"^(AWS|AZURE|MINIO)_|(^|_)TOKEN(_|$)|SECRET|PASSW|CREDENTIAL|_KEY(_|$)", re.I)
+_WITHHELD = re.compile(
+    r"^(AWS|AZURE|MINIO)_|^OTEL_.*HEADERS|(^|_)TOKEN(_|$)|SECRET|PASSW|CREDENTIAL|_KEY(_|$)", re.I
+)
 _IMPOSED = {
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's threads would not survive a fork, nor fit the thread budget

@@ -17,6 +17,7 @@ from opserve.ipc.messages import (
     Job,
     LoadModel,
     Optimize,
+    ReadPorts,
     RunChecks,
     SplitExamples,
 )
@@ -68,7 +69,7 @@ def _estimate(job: Job, size: int) -> Need:
             return _estimate(model, size)
         case Optimize(model):  # it holds two sessions, and the weights that it is rewriting
             return _estimate(model, size).plus(size, 3 * size + (128 << 20))
-        case CopyModel(path) | DrawModel(path):
+        case CopyModel(path) | DrawModel(path) | ReadPorts(path):
             return BARE_WORKER.plus(2 * _size_of(path), 2 * _size_of(path))
         case BuildSpec(path) | ExportSpec(path) | SplitExamples(path):
             return BARE_WORKER.plus(_size_of(path), 8 * _size_of(path))

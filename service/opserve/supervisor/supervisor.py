@@ -16,6 +16,7 @@ from typing import Any
 
 import orjson
 
+from opserve.codecs.signature import Signature
 from opserve.errors import InvalidModel, OpserveError, Problem, Unavailable, invalid_model
 from opserve.ipc.messages import (
     Assignment,
@@ -35,6 +36,7 @@ from opserve.ipc.messages import (
     Optimize,
     Plan,
     Progress,
+    ReadPorts,
     RunChecks,
     Setup,
     SplitExamples,
@@ -160,9 +162,10 @@ class Supervisor:
         settings: ModelSettings,
         session_options: Mapping[str, Any] = {},
         plan: Plan | None = None,
+        gpus: tuple[int, ...] = (),
     ) -> Loaded:
         """`path` lies in a folder of its own. Raises InvalidModel with all the model's problems."""
-        job = replace(self.load_job(path, settings), session_options=session_options, plan=plan)
+        job = replace(self.load_job(path, settings), session_options=session_options, plan=plan, gpus=gpus)
         try:
             return await self._load(job, settings)
         except _TrialEnded as first:
@@ -204,6 +207,11 @@ class Supervisor:
             CopyModel(source, folder), await asyncio.to_thread(_size_of, source.parent, deep=False)
         )
         return folder / MODEL_FILE
+
+    async def read_ports(self, model: Path) -> tuple[Signature, int]:
+        """Also gives its opset."""
+        signature, opset = await self._do(ReadPorts(model))
+        return signature, opset
 
     async def build(
         self,
@@ -251,6 +259,7 @@ class Supervisor:
             labels=settings.labels,
             columns=settings.columns,
             fill=settings.fill,
+            provider_options=settings.provider_options or {},
         )
 
     def _memory_for(self, job: LoadModel, settings: ModelSettings, size: int) -> int:

@@ -7,6 +7,7 @@ import os
 import re
 import resource
 import socket
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,13 @@ import orjson
 from opserve.errors import InvalidModel, OpserveError, Problem, file_fault, invalid_model
 from opserve.graph.catalogue import describe_ops
 from opserve.graph.model_files import load_whole, read_model, snapshot
+from opserve.graph.names import name_nodes
 from opserve.graph.spec.convert import build_spec, export_spec
 from opserve.graph.spec.schema import spec_schema
 from opserve.ipc.channel import Channel
 from opserve.ipc.mailbox import Mailbox
 from opserve.ipc.messages import (
+    CPU,
     Assignment,
     BuildSpec,
     CopyModel,
@@ -36,6 +39,7 @@ from opserve.ipc.messages import (
     LoadModel,
     Optimize,
     Progress,
+    ReadPorts,
     RunChecks,
     SplitExamples,
     Started,
@@ -43,11 +47,13 @@ from opserve.ipc.messages import (
 from opserve.system.limits import MAX_SPEC_BYTES
 from opserve.worker.instances import serve
 from opserve.worker.loading import load
+from opserve.worker.providers import start_providers
 from opserve.worker.token_counting import COUNTING_THREADS
-from opserve.worker.validation.checks import check_kernels
+from opserve.worker.validation.checks import check_kernels, check_model
 from opserve.worker.validation.kernel_support import with_runnable_types
 
 MAX_INLINED_BYTES = 1 << 30
+_UNLIMITED_BYTES = 1 << 60
 
 log = logging.getLogger(__name__)
 
@@ -63,10 +69,9 @@ def work(descriptors: list[int]) -> None:
     assignment = channel.receive()
     assert isinstance(assignment, Assignment)
     channel.send(Started(os.getpid()))
-    job = assignment.job
-    limit = _data_bytes() + assignment.memory_bytes
-    _limit_memory(limit)
     try:
+        job, limit = _prepare(assignment)
+        _limit_memory(limit)
         assignment.scratch.mkdir()
         if not isinstance(job, LoadModel):
             channel.send(Done(_do(job, assignment.scratch, channel)))
@@ -84,6 +89,22 @@ def work(descriptors: list[int]) -> None:
     _limit_memory(limit + _stack_bytes(model.report.plan.instances + others))
     channel.send(Done(model.report))
     serve(model, mailboxes[: model.report.plan.instances], channel)
+
+
+def _prepare(assignment: Assignment) -> tuple[Job, int]:
+    """The job with its providers started, and its limit on memory.
+
+    An accelerator has none: its driver maps far more than it uses. The server's total still holds.
+    """
+    job = assignment.job
+    providers: tuple[str, ...] = (CPU,)
+    if isinstance(job, LoadModel):
+        job = start_providers(job)
+        providers = job.providers
+    elif isinstance(job, RunChecks):
+        job = replace(job, model=start_providers(job.model))
+        providers = job.model.providers
+    return job, _data_bytes() + assignment.memory_bytes if providers == (CPU,) else _UNLIMITED_BYTES
 
 
 def _do(job: Job, scratch: Path, channel: Channel) -> Any:
@@ -106,6 +127,9 @@ def _do(job: Job, scratch: Path, channel: Channel) -> Any:
             inspect(job)
         case CopyModel(source, folder):
             snapshot(source, folder)
+        case ReadPorts(model):
+            checked = check_model(model, allow_kernels=True)  # nothing runs
+            return checked.signature, checked.opsets.get("ai.onnx", 0)
         case BuildSpec():
             _build(job, channel)
         case ExportSpec(model, output):
@@ -131,7 +155,9 @@ def _build(job: BuildSpec, channel: Channel) -> None:
         if isinstance(found := channel.receive(), OpserveError):
             raise found
         assert isinstance(found, FoundModel)
-        return load_whole(found.path, MAX_INLINED_BYTES)
+        inlined = load_whole(found.path, MAX_INLINED_BYTES)
+        name_nodes(inlined)  # or timings could not say which model a node came from
+        return inlined
 
     model = build_spec(job.spec.read_bytes(), resolve, portable=job.portable, checks_sizes=job.checks_sizes)
     check_kernels(model, job.allow_kernels)

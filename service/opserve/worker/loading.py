@@ -15,7 +15,8 @@ from opserve.worker.probes.first_requests import FirstRequests
 from opserve.worker.probes.live_checks import LiveChecks
 from opserve.worker.probes.padding import PaddingProbe
 from opserve.worker.profiling.profiler import Profiler
-from opserve.worker.session import Session, check_providers
+from opserve.worker.providers import count_nodes
+from opserve.worker.session import Session
 from opserve.worker.threads import plan_threads
 from opserve.worker.token_counting import TokenCounter, find_counter
 from opserve.worker.validation.categories import read_categories
@@ -43,14 +44,13 @@ class LoadedModel:
 
 
 def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
-    check_providers(job.providers)
     checked = check_model(job.path, allow_kernels=job.allow_kernels)
     instances, pool_threads = plan_threads(job)
     started = time.process_time()
     session, profiler = _open(job, checked, job.plan.pool_threads if job.plan else pool_threads, scratch)
     quick = time.process_time() - started < _QUICK_LOAD_SECONDS
     signature = complete_signature(checked.signature, session.runtime)
-    plan, problems = job.plan, checked.problems
+    plan, problems = job.plan, [*job.warnings, *checked.problems]
     if plan is None:
         verdict = read_graph(job, checked.model, signature)
         channel.send(TrialsBegin())
@@ -86,6 +86,7 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
         read_producer(checked.model),
         counter.inputs if counter else (),
         read_labels(checked.model),
+        count_nodes(session.runtime),
     )
     required = read_categories(checked.model.graph, signature, only_required=True)
     del checked
@@ -101,7 +102,6 @@ def load(job: LoadModel, scratch: Path, channel: Channel) -> LoadedModel:
 
 def open_session(job: LoadModel, scratch: Path) -> tuple[Session, Signature]:
     """For runs that answer no caller."""
-    check_providers(job.providers)
     checked = check_model(job.path, allow_kernels=job.allow_kernels)
     session, _ = _open(replace(job, sample_timings=False), checked, job.cores, scratch)
     return session, complete_signature(checked.signature, session.runtime)

@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 
 from opserve.codecs.values import Values
-from opserve.errors import BadRequest, Problem, invalid_model
+from opserve.errors import BadRequest
 from opserve.ipc.messages import LoadModel
 from opserve_ops.datatypes import BY_ONNX, DATATYPES
 from opserve_ops.registry import register
@@ -34,9 +34,10 @@ class Session:
         onnxruntime.set_default_logger_severity(_FATAL_ONLY)
         options = _options(job, pool_threads)
         register(options, model)
-        self.runtime = onnxruntime.InferenceSession(
-            source(options), options, job.providers, enable_fallback=0
-        )
+        providers = [(name, dict(job.provider_options.get(name, {}))) for name in job.providers]
+        self.runtime = onnxruntime.InferenceSession(source(options), options, providers, enable_fallback=0)
+        if lost := set(job.providers) - set(self.runtime.get_providers()):
+            raise RuntimeError(f"{min(lost)} did not start for this model; check the device's free memory.")
         types = {port.name: port.type for port in self.runtime.get_outputs()}
         self.output_names = tuple(types)
         self._bf16_outputs = {name for name, kind in types.items() if kind == "tensor(bfloat16)"}
@@ -81,14 +82,6 @@ class Session:
         ]
 
 
-def check_providers(providers: Sequence[str]) -> None:
-    available = onnxruntime.get_available_providers()
-    for provider in providers:
-        if provider not in available:
-            message = f"This runtime has no provider {provider[:80]!r}; set providers from {available}."
-            raise invalid_model([Problem("error", "unknown_provider", message)])
-
-
 def _options(job: LoadModel, pool_threads: int) -> onnxruntime.SessionOptions:
     given = job.session_options
     options = onnxruntime.SessionOptions()
@@ -103,6 +96,7 @@ def _options(job: LoadModel, pool_threads: int) -> onnxruntime.SessionOptions:
     options.enable_mem_pattern = given.get("memory_pattern", False)
     # Helpers spin between the nodes of a run, and sleep between runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     return options
 
 

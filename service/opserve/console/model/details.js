@@ -39,6 +39,7 @@ function detailsView(model) {
       worker &&
         `Up to ${count(worker.instances, "run")} at once, and ${count(worker.threads, "thread")} a run`,
     ],
+    ["Providers", model.providers?.map(({ name, nodes }) => `${name} (${count(nodes, "node")})`).join(", ")],
     ["Padding mask", model.batching.padding_mask],
   ]);
   const left = [

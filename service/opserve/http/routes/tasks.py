@@ -161,7 +161,9 @@ async def _answer(
     output: str,
     reply: Callable[[Array, int], Any],
 ) -> Response:
-    work = infer(server.inference, version.name, inputs, outputs=[output], may_cut=body.truncate)
+    tracer = server.inference.tracer
+    trace = tracer.begin(dict(request.headers.raw), f"POST {request.scope['path']}") if tracer else None
+    work = infer(server.inference, version.name, inputs, outputs=[output], may_cut=body.truncate, trace=trace)
     answer: Answer = await until_hang_up(request.receive, work)
     values, rows = answer.outputs[output], len(next(iter(inputs.values())))
     if (

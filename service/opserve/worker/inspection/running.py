@@ -12,7 +12,7 @@ from opserve.codecs.values import Values
 from opserve.errors import DeadlineExceeded, Problem
 from opserve.graph.spec.ordering import run_order
 from opserve.graph.traversal import names_read, nested_nodes
-from opserve.ipc.messages import LoadModel
+from opserve.ipc.messages import CPU, LoadModel
 from opserve.worker.profiling.profiler import DATA_FOLDER
 from opserve.worker.runtime_errors import explain_run_failure, known_cause
 from opserve.worker.session import Session
@@ -29,7 +29,7 @@ class Outcome:
 class GraphRunner:
     def __init__(self, job: LoadModel, model: onnx.ModelProto, seconds: float) -> None:
         """It changes `model`. `seconds` is the deadline of a run."""
-        self._job = replace(job, providers=("CPUExecutionProvider",), session_options={"graph_level": "off"})
+        self._job = replace(job, providers=(CPU,), session_options={"graph_level": "off"})
         self._model, self._seconds = model, seconds
         copy = onnx.GraphProto(node=model.graph.node, output=model.graph.output)
         self._ports = {port.name: port for port in copy.output}

@@ -1,0 +1,77 @@
+"""Holds what all gRPC calls share: their metadata, their message, and the status of an error."""
+
+import asyncio
+from typing import Any, NoReturn
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from opserve.errors import BadRequest, DeadlineExceeded, OpserveError, status_of
+from opserve.http.replies import Headers
+from opserve.settings import ServerSettings
+
+Context = Any  # grpc.aio.ServicerContext
+
+_STATUSES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
+    404: grpc.StatusCode.NOT_FOUND,
+    409: grpc.StatusCode.FAILED_PRECONDITION,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    422: grpc.StatusCode.INVALID_ARGUMENT,
+    503: grpc.StatusCode.UNAVAILABLE,
+    504: grpc.StatusCode.DEADLINE_EXCEEDED,
+}
+_MOST_DETAIL_BYTES = 2000  # each may take three on the wire, and clients drop trailers above 8 KiB
+
+
+def headers_of(context: Context) -> Headers:
+    return {
+        key.encode(): value.encode() for key, value in context.invocation_metadata() if type(value) is str
+    }
+
+
+def address_of(context: Context) -> str:
+    """From a peer such as `ipv6:%5B::1%5D:5000`."""
+    return str(context.peer().partition(":")[2].rpartition(":")[0].removeprefix("%5B").removesuffix("%5D"))
+
+
+def sending_seconds(settings: ServerSettings) -> float:
+    """gRPC tells nothing of a message until it is whole, so the largest gets a second for each MiB."""
+    return settings.client_timeout_s + settings.max_body_mb
+
+
+async def read_one(context: Context, seconds: float) -> bytes:
+    try:
+        async with asyncio.timeout(seconds):
+            data = await context.read()
+    except TimeoutError:
+        raise DeadlineExceeded(f"The request did not arrive within {seconds:g} s; send it again.") from None
+    if data is grpc.aio.EOF:  # also for one that is too large, which gRPC has refused itself
+        raise BadRequest("The call ended without a message; send one.")
+    return data  # type: ignore[no-any-return]
+
+
+def parse(kind: Any, data: bytes) -> Any:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        message = (
+            f"The message is not a valid {kind.DESCRIPTOR.name}; check that its names are "
+            f"UTF-8, and that the client uses the protocol's definition."
+        )
+        raise BadRequest(message) from None
+
+
+def details_of(error: OpserveError) -> str:
+    return error.message.encode(errors="replace")[:_MOST_DETAIL_BYTES].decode(errors="ignore")
+
+
+async def abort(
+    context: Context, error: OpserveError, request_id: bytes, status: int | None = None
+) -> NoReturn:
+    trailers = (("x-error-code", error.code), ("x-request-id", request_id.decode()))
+    code = _STATUSES.get(status or status_of(error), grpc.StatusCode.INTERNAL)
+    await context.abort(code, details_of(error), trailers)
+    raise AssertionError("abort() always raises")

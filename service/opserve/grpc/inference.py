@@ -1,0 +1,160 @@
+"""Answers ModelInfer and ModelStreamInfer, through the server's one entry for inference."""
+
+import asyncio
+from typing import NoReturn
+
+import grpc
+
+from opserve.errors import OpserveError, Unavailable, status_of, unknown_model
+from opserve.grpc.calls import (
+    Context,
+    abort,
+    address_of,
+    details_of,
+    headers_of,
+    parse,
+    read_one,
+    sending_seconds,
+)
+from opserve.grpc.definition import SERVICE, STREAM, message_class
+from opserve.grpc.exchange import Exchange
+from opserve.http.identity import Identity
+from opserve.http.inference import version_number
+from opserve.http.replies import Headers, log_request, request_id_of
+from opserve.http.routes.common import Parts
+from opserve.inference.budget import SMALL_BYTES
+from opserve.inference.request import Request
+
+_UNARY = "ModelInfer"
+_MOST_UNANSWERED = 1024  # of one stream, after which it is read no further
+_Message, _StreamReply = message_class("ModelInferRequest"), message_class(f"{STREAM}Response")
+
+_Submitted = tuple[Request, Exchange]
+
+
+class InferenceCalls:
+    def __init__(self, parts: Parts) -> None:
+        self._inference, self._access = parts.inference, parts.access
+        self._sending_seconds = sending_seconds(parts.registry.settings)
+        self._free_calls = parts.registry.settings.max_connections
+        self._readers: set[asyncio.Task[None]] = set()
+
+    def stop_reading(self) -> None:
+        """Streams answer what they have, and end. An idle one would otherwise hold up a shutdown."""
+        self._free_calls = -(1 << 30)
+        for reader in self._readers:
+            reader.cancel()
+
+    async def infer(self, _: object, context: Context) -> bytes:
+        headers = headers_of(context)
+        self._free_calls -= 1
+        try:
+            who = self._admit(headers)
+            request, exchange = self._submit(
+                await read_one(context, self._sending_seconds), _UNARY, who, headers, context
+            )
+            try:
+                outcome = await exchange.outcome
+            finally:
+                self._inference.cancel(request)
+                if exchange.unsent:
+                    context.add_done_callback(exchange.release)
+        except OpserveError as error:
+            await self._refuse(context, _UNARY, headers, error)
+        finally:
+            self._free_calls += 1
+        if isinstance(outcome, OpserveError):
+            await abort(context, outcome, request.id)
+        return outcome
+
+    async def stream(self, _: object, context: Context) -> None:
+        """Its requests run side by side, and are answered in their order."""
+        headers = headers_of(context)
+        unanswered: asyncio.Queue[_Submitted | None] = asyncio.Queue()
+        room = asyncio.Semaphore(_MOST_UNANSWERED)
+        reader = asyncio.create_task(self._read(context, headers, unanswered, room))
+        reader.add_done_callback(lambda _: unanswered.put_nowait(None))
+        self._readers.add(reader)
+        self._free_calls -= 1
+        try:
+            while submitted := await unanswered.get():
+                await self._answer(context, headers, *submitted)
+                room.release()
+            if reader.cancelled():
+                raise Unavailable("The server is stopping; open the stream again.", code="not_ready")
+            reader.result()
+        except OpserveError as error:
+            await self._refuse(context, STREAM, headers, error)
+        finally:
+            self._free_calls += 1
+            self._readers.remove(reader)
+            reader.cancel()
+            while not unanswered.empty():
+                if submitted := unanswered.get_nowait():
+                    self._forget(*submitted)
+
+    async def _read(
+        self,
+        context: Context,
+        headers: Headers,
+        unanswered: "asyncio.Queue[_Submitted | None]",
+        room: asyncio.Semaphore,
+    ) -> None:
+        self._admit(headers)
+        while await room.acquire() and (data := await context.read()) is not grpc.aio.EOF:
+            who = self._access.check_user(headers)  # a stream may outlast its token
+            unanswered.put_nowait(self._submit(data, STREAM, who, headers, context))
+            del data
+
+    async def _answer(self, context: Context, headers: Headers, request: Request, exchange: Exchange) -> None:
+        try:
+            outcome = await exchange.outcome
+            if isinstance(outcome, OpserveError):
+                if headers.get(b"triton_grpc_error") == b"true":  # the client wants the stream to end
+                    await abort(context, outcome, request.id)
+                failure = _StreamReply(error_message=details_of(outcome), infer_response={"id": exchange.id})
+                outcome = failure.SerializeToString()
+            await context.write(outcome)
+        finally:
+            self._forget(request, exchange)
+
+    def _forget(self, request: Request, exchange: Exchange) -> None:
+        self._inference.cancel(request)
+        exchange.release()
+
+    def _admit(self, headers: Headers) -> Identity:
+        """Before the message is read, so that a stranger cannot make the server hold one."""
+        who = self._access.check_user(headers)
+        if self._free_calls < 0:
+            raise Unavailable(
+                "Too many calls are open; try again shortly, or raise --max-connections.", code="overloaded"
+            )
+        return who
+
+    def _submit(
+        self, data: bytes, method: str, who: Identity, headers: Headers, context: Context
+    ) -> _Submitted:
+        inference, message = self._inference, parse(_Message, data)
+        exchange = Exchange(message, len(data), method, who, context, inference.budget)
+        request = Request(message.model_name, None, request_id_of(headers), exchange)
+        request.timeout = context.time_remaining()
+        request.wants_profile = "timings" in message.parameters and message.parameters["timings"].bool_param
+        if inference.tracer:
+            request.trace = inference.tracer.begin(headers, method)
+        try:
+            if not who.sees(request.model):
+                raise unknown_model(request.model)
+            request.number = version_number(request.model, message.model_version or None)
+            if len(data) > SMALL_BYTES:
+                inference.budget.hold_body(request, len(data))
+            inference.submit(request)
+        except OpserveError as error:
+            inference.fail(request, error)
+        return request, exchange
+
+    async def _refuse(self, context: Context, method: str, headers: Headers, error: OpserveError) -> NoReturn:
+        request_id, path = request_id_of(headers), f"/{SERVICE}/{method}"
+        log_request(
+            "gRPC", path, status_of(error), request_id, 0, code=error.code, address=address_of(context)
+        )
+        await abort(context, error, request_id)
