@@ -170,7 +170,6 @@ def test_a_malformed_message_is_explained(stub, call):
     for garbage in (b"\xff\xff\xff", b"\x0a\x02\xc3\x28"):
         status, message = refused(stub.channel.unary_unary(path), garbage)
         assert (status, f"not a valid {call}Request" in message) == ("INVALID_ARGUMENT", True)
-    assert "without a message" in refused(stub.channel.stream_unary(path), iter(()))[1]
     assert value_of(stub.ModelInfer(one_row("negate", 1))) == -1
 
 

@@ -122,7 +122,7 @@ def test_a_shutdown_answers_what_it_accepted_and_waits_for_no_idle_stream(start_
         wait_for(lambda: "Finishing" in server.log)
         (tmp_path / "go").touch()
         assert (value_of(running.result()), value_of(next(stream).infer_response)) == (2 * HOLD, 2)
-        assert refused(next, stream) == ("UNAVAILABLE", "The server is stopping; open the stream again.")
+        assert refused(next, stream) == ("UNAVAILABLE", "The server is stopping; call again.")
         assert server.process.wait(20) == 0
         sent.put(None)
     assert "Traceback" not in server.log

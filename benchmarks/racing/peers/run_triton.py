@@ -45,6 +45,10 @@ def write_repository(folder: Path) -> None:
         else:
             (version / "model.py").symlink_to(Path(__file__).with_name("triton_model.py"))
             (version / "job.py").symlink_to(Path(__file__).with_name("job.py"))  # it ignores PYTHONPATH
+    if hasattr(JOB, "ensemble"):
+        (folder / "ensemble" / "1").mkdir(parents=True)
+        config_text = JOB.ensemble.replace("max_batch_size: 1", f"max_batch_size: {JOB.batch}")
+        (folder / "ensemble" / "config.pbtxt").write_text(config_text)
 
 
 def link_native_backend(folder: Path) -> None:
@@ -60,7 +64,7 @@ def link_python_backend(folder: Path) -> None:
         (folder / "python" / file.name).symlink_to(file.resolve())
 
 
-repository, backends = Path("repository").resolve(), Path("backends").resolve()
+repository, backends = Path(getattr(JOB, "repository", "repository")).resolve(), Path("backends").resolve()
 write_repository(repository)
 if JOB.backend:
     link_native_backend(backends)
@@ -78,7 +82,9 @@ os.execl(
     f"--backend-directory={backends}",
     f"--http-address={JOB.host}",
     f"--http-port={JOB.port}",
-    "--allow-grpc=false",
+    f"--allow-grpc={hasattr(JOB, 'grpc')}".lower(),
+    f"--grpc-address={JOB.host}",
+    f"--grpc-port={JOB.spare_port}",
     "--allow-metrics=false",
     "--allow-vertex-ai=false",
     "--disable-auto-complete-config",

@@ -1,6 +1,7 @@
 """Holds what all gRPC calls share: their metadata, their message, and the status of an error."""
 
 import asyncio
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import grpc
@@ -11,6 +12,7 @@ from opserve.http.replies import Headers
 from opserve.settings import ServerSettings
 
 Context = Any  # grpc.aio.ServicerContext
+Metadata = Iterable[tuple[str, str | bytes]]
 
 _STATUSES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -26,10 +28,8 @@ _STATUSES = {
 _MOST_DETAIL_BYTES = 2000  # each may take three on the wire, and clients drop trailers above 8 KiB
 
 
-def headers_of(context: Context) -> Headers:
-    return {
-        key.encode(): value.encode() for key, value in context.invocation_metadata() if type(value) is str
-    }
+def headers_of(metadata: Metadata) -> Headers:
+    return {key.encode(): value.encode() for key, value in metadata if type(value) is str}
 
 
 def address_of(context: Context) -> str:

@@ -1,20 +1,21 @@
 """Answers ModelInfer and ModelStreamInfer, through the server's one entry for inference."""
 
 import asyncio
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 import grpc
 
 from opserve.errors import OpserveError, Unavailable, status_of, unknown_model
+from opserve.grpc.arrivals import Arrivals
 from opserve.grpc.calls import (
     Context,
+    Metadata,
     abort,
     address_of,
     details_of,
     headers_of,
     parse,
-    read_one,
-    sending_seconds,
 )
 from opserve.grpc.definition import SERVICE, STREAM, message_class
 from opserve.grpc.exchange import Exchange
@@ -35,58 +36,61 @@ _Submitted = tuple[Request, Exchange]
 class InferenceCalls:
     def __init__(self, parts: Parts) -> None:
         self._inference, self._access = parts.inference, parts.access
-        self._sending_seconds = sending_seconds(parts.registry.settings)
-        self._free_calls = parts.registry.settings.max_connections
+        self._most_streams = parts.registry.settings.max_connections
+        self._unanswered = 0  # requests, of calls and of streams
+        self._arrivals = Arrivals(parts.inference)
+        self._is_stopping = False
         self._readers: set[asyncio.Task[None]] = set()
 
     def stop_reading(self) -> None:
         """Streams answer what they have, and end. An idle one would otherwise hold up a shutdown."""
-        self._free_calls = -(1 << 30)
+        self._is_stopping = True
         for reader in self._readers:
             reader.cancel()
 
-    async def infer(self, _: object, context: Context) -> bytes:
-        headers = headers_of(context)
-        self._free_calls -= 1
+    def admit(self, metadata: Metadata) -> Any:
+        """The handler of one ModelInfer call. gRPC asks for it before it reads the message."""
+        headers = headers_of(metadata)
         try:
             who = self._admit(headers)
-            request, exchange = self._submit(
-                await read_one(context, self._sending_seconds), _UNARY, who, headers, context
-            )
-            try:
-                outcome = await exchange.outcome
-            finally:
-                self._inference.cancel(request)
-                if exchange.unsent:
-                    context.add_done_callback(exchange.release)
         except OpserveError as error:
-            await self._refuse(context, _UNARY, headers, error)
+            return grpc.stream_unary_rpc_method_handler(partial(_refuse, _UNARY, headers, error))
+        return grpc.unary_unary_rpc_method_handler(partial(self._infer, who, headers))
+
+    async def _infer(self, who: Identity, headers: Headers, data: bytes, context: Context) -> bytes:
+        try:
+            request, exchange = self._submit(data, _UNARY, who, headers, context)
+        except OpserveError as error:
+            await _refuse(_UNARY, headers, error, None, context)
+        try:
+            outcome = await exchange.outcome
         finally:
-            self._free_calls += 1
+            self._unanswered -= 1
+            self._inference.cancel(request)
+            if exchange.unsent:
+                context.add_done_callback(exchange.release)
         if isinstance(outcome, OpserveError):
             await abort(context, outcome, request.id)
         return outcome
 
     async def stream(self, _: object, context: Context) -> None:
         """Its requests run side by side, and are answered in their order."""
-        headers = headers_of(context)
+        headers = headers_of(context.invocation_metadata())
         unanswered: asyncio.Queue[_Submitted | None] = asyncio.Queue()
         room = asyncio.Semaphore(_MOST_UNANSWERED)
         reader = asyncio.create_task(self._read(context, headers, unanswered, room))
         reader.add_done_callback(lambda _: unanswered.put_nowait(None))
         self._readers.add(reader)
-        self._free_calls -= 1
         try:
             while submitted := await unanswered.get():
                 await self._answer(context, headers, *submitted)
                 room.release()
             if reader.cancelled():
-                raise Unavailable("The server is stopping; open the stream again.", code="not_ready")
+                raise _stopping()
             reader.result()
         except OpserveError as error:
-            await self._refuse(context, STREAM, headers, error)
+            await _refuse(STREAM, headers, error, None, context)
         finally:
-            self._free_calls += 1
             self._readers.remove(reader)
             reader.cancel()
             while not unanswered.empty():
@@ -119,15 +123,18 @@ class InferenceCalls:
             self._forget(request, exchange)
 
     def _forget(self, request: Request, exchange: Exchange) -> None:
+        self._unanswered -= 1
         self._inference.cancel(request)
         exchange.release()
 
     def _admit(self, headers: Headers) -> Identity:
         """Before the message is read, so that a stranger cannot make the server hold one."""
         who = self._access.check_user(headers)
-        if self._free_calls < 0:
+        if self._is_stopping:
+            raise _stopping()
+        if len(self._readers) > self._most_streams:
             raise Unavailable(
-                "Too many calls are open; try again shortly, or raise --max-connections.", code="overloaded"
+                "Too many streams are open; try again shortly, or raise --max-connections.", code="overloaded"
             )
         return who
 
@@ -147,14 +154,21 @@ class InferenceCalls:
             request.number = version_number(request.model, message.model_version or None)
             if len(data) > SMALL_BYTES:
                 inference.budget.hold_body(request, len(data))
-            inference.submit(request)
+            # A single caller has nobody to wait for.
+            (self._arrivals if self._unanswered else inference).submit(request)
         except OpserveError as error:
             inference.fail(request, error)
+        self._unanswered += 1
         return request, exchange
 
-    async def _refuse(self, context: Context, method: str, headers: Headers, error: OpserveError) -> NoReturn:
-        request_id, path = request_id_of(headers), f"/{SERVICE}/{method}"
-        log_request(
-            "gRPC", path, status_of(error), request_id, 0, code=error.code, address=address_of(context)
-        )
-        await abort(context, error, request_id)
+
+async def _refuse(
+    method: str, headers: Headers, error: OpserveError, _: object, context: Context
+) -> NoReturn:
+    request_id, path = request_id_of(headers), f"/{SERVICE}/{method}"
+    log_request("gRPC", path, status_of(error), request_id, 0, code=error.code, address=address_of(context))
+    await abort(context, error, request_id)
+
+
+def _stopping() -> Unavailable:
+    return Unavailable("The server is stopping; call again.", code="not_ready")

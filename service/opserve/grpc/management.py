@@ -68,7 +68,11 @@ class ManagementCalls:
         self._sending_seconds = sending_seconds(parts.registry.settings)
 
     async def answer(self, call: str, _: object, context: Context) -> bytes:
-        headers, reply, route = headers_of(context), message_class(f"{call}Response")(), ROUTES[call]
+        headers, reply, route = (
+            headers_of(context.invocation_metadata()),
+            message_class(f"{call}Response")(),
+            ROUTES[call],
+        )
         headers[b"x-request-id"] = request_id = request_id_of(headers)
         try:
             if route.body:  # before the message, which may hold a model

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -33,20 +34,31 @@ _NOT_SUPPORTED = {
 log = logging.getLogger(__name__)
 
 
+class _ModelInfer(grpc.GenericRpcHandler):  # type: ignore[misc]
+    _PATH = f"/{SERVICE}/ModelInfer"
+
+    def __init__(self, calls: InferenceCalls) -> None:
+        self._calls = calls
+
+    def service(self, details: Any) -> Any:
+        return self._calls.admit(details.invocation_metadata) if details.method == self._PATH else None
+
+
 async def serve_grpc(parts: Parts, gate: Gate, address: str) -> Callable[[], Awaitable[None]]:
     """Gives the function that stops it, once it has answered what it accepted."""
     settings = parts.registry.settings
     server, inference = grpc.aio.server(options=_options(settings)), InferenceCalls(parts)
     management = ManagementCalls(parts, gate)
-    # To gRPC they all take streams, so that a call's token is checked before its message is read.
+    # To gRPC these take streams, so that a call's token is checked before its message is read.
     calls = {
-        "ModelInfer": inference.infer,
         **{name: partial(management.answer, name) for name in ROUTES},
         **{name: partial(_refuse, remedy) for name, remedy in _NOT_SUPPORTED.items()},
     }
     handlers = {name: grpc.stream_unary_rpc_method_handler(call) for name, call in calls.items()}
     handlers[STREAM] = grpc.stream_stream_rpc_method_handler(inference.stream)
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+    server.add_generic_rpc_handlers(
+        [_ModelInfer(inference), grpc.method_handlers_generic_handler(SERVICE, handlers)]
+    )
     health_pb2_grpc.add_HealthServicer_to_server(Health(parts), server)
     _add_reflection(server)
     host = f"[{address}]" if ":" in address else address

@@ -32,10 +32,11 @@ _LENGTH = struct.Struct("<I")
 
 def as_body(message: Any, allocate: Allocate) -> tuple[Bytes, int]:
     """Also gives the length of its JSON."""
-    tensors, contents = message.inputs, list(message.raw_input_contents)
+    # A slice is much quicker than an iterator, which ends with an exception.
+    tensors, contents = message.inputs[:], message.raw_input_contents[:]
     if not contents:
         contents = list(map(_typed_contents, tensors))
-    elif len(contents) != len(tensors) or any(tensor.contents.ByteSize() for tensor in tensors):
+    elif len(contents) != len(tensors) or any(tensor.contents.ListFields() for tensor in tensors):
         raise BadRequest(
             f"The request has {len(tensors)} inputs and {len(contents)} raw_input_contents; "
             "give one for each input and no contents, or only contents.",
@@ -45,12 +46,12 @@ def as_body(message: Any, allocate: Allocate) -> tuple[Bytes, int]:
         {
             "name": tensor.name,
             "datatype": tensor.datatype,
-            "shape": list(tensor.shape),
+            "shape": tensor.shape[:],
             "parameters": parameters_of(tensor) | {"binary_data_size": len(content)},
         }
         for tensor, content in zip(tensors, contents, strict=True)
     ]
-    outputs = [{"name": tensor.name, "parameters": parameters_of(tensor)} for tensor in message.outputs]
+    outputs = [{"name": tensor.name, "parameters": parameters_of(tensor)} for tensor in message.outputs[:]]
     head = orjson.dumps({"inputs": inputs, "outputs": outputs, "parameters": parameters_of(message)})
     head += b" " * (-len(head) % ALIGNMENT)
     if (size := len(head) + sum(map(len, contents))) <= LARGE_BYTES:
