@@ -20,11 +20,14 @@ COPY ops ops
 COPY service service
 # Pinned, because another runtime may round, fuse or refuse a stored model differently after a rebuild.
 ARG ONNXRUNTIME_VERSION=1.32.0
-RUN pip install '.[hub]' "onnxruntime==$ONNXRUNTIME_VERSION" \
+RUN pip install '.[grpc,hub,otel]' "onnxruntime==$ONNXRUNTIME_VERSION" \
     && pip uninstall --yes setuptools \
     && find /opt/opserve/lib/*/site-packages/numpy -name tests -prune -exec rm -r {} +
 ARG OPENCL_DRIVER=
 RUN [ -z "$OPENCL_DRIVER" ] || pip install '.[opencl]'
+# Another build of the runtime, such as onnxruntime-gpu[cuda,cudnn]. They share a folder, so only one may stay.
+ARG RUNTIME=
+RUN [ -z "$RUNTIME" ] || { pip uninstall --yes onnxruntime && pip install "$RUNTIME==$ONNXRUNTIME_VERSION"; }
 
 
 FROM python
@@ -53,7 +56,7 @@ ENV PATH=/opt/opserve/bin:$PATH \
     OPSERVE_STORE=/data/store
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
-EXPOSE 8000
+EXPOSE 8000 8001
 HEALTHCHECK --interval=5s --timeout=5s --start-period=5m CMD ["is-ready"]
 # tini reaps the workers that are orphaned if their fork server is killed.
 ENTRYPOINT ["tini", "--", "opserve"]

@@ -1,5 +1,6 @@
-# Replicas behind a proxy, on the same port, and Prometheus on http://127.0.0.1:9090:
+# Replicas behind a proxy, on the same ports, and Prometheus on http://127.0.0.1:9090:
 #   docker compose -f compose.yaml -f compose.replicas.yaml up
+# `--profile grafana` adds a dashboard on http://127.0.0.1:3000.
 x-confined: &confined
   read_only: true
   cap_drop: [ALL]
@@ -21,6 +22,7 @@ services:
     depends_on: [opserve]
     ports:
       - 127.0.0.1:${OPSERVE_PORT:-8000}:8000
+      - 127.0.0.1:${OPSERVE_GRPC_PORT:-8001}:8001
     volumes:
       - ./docker/haproxy.cfg:/etc/opserve/haproxy.cfg:ro
 
@@ -43,6 +45,31 @@ services:
       - metrics:/prometheus
     tmpfs:
       - /tmp:mode=1777
+
+  grafana:
+    <<: *confined
+    profiles: [grafana]
+    image: grafana/grafana:12.1.0
+    environment:
+      # Whoever reaches the port may look, as with Prometheus. There is no account, so nothing can be changed.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/opserve.json
+      # It would otherwise call home.
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_NEWS_NEWS_FEED_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+      GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
+    ports:
+      - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
+    volumes:
+      - ./docker/grafana:/etc/grafana/provisioning:ro
+    tmpfs:
+      - /tmp:mode=1777
+      - /var/lib/grafana:mode=1777
 
 volumes:
   metrics:

@@ -1,4 +1,5 @@
 # `docker compose up` serves ./models on http://127.0.0.1:8000, and keeps uploads in a volume.
+# gRPC is on port 8001.
 # `docker compose exec opserve admin-token` shows the token that an upload needs.
 services:
   opserve:
@@ -12,8 +13,11 @@ services:
       OPSERVE_API_TOKEN: ${OPSERVE_API_TOKEN:-}
       # With a list, other names are refused, so a web page cannot point its own name at this port.
       OPSERVE_ALLOWED_HOSTS: opserve,${OPSERVE_ALLOWED_HOSTS:-}
+      OPSERVE_GRPC_PORT: 8001
+      OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
     ports:
       - 127.0.0.1:${OPSERVE_PORT:-8000}:8000
+      - 127.0.0.1:${OPSERVE_GRPC_PORT:-8001}:8001
     volumes:
       - data:/data
       - ./models:/models:ro

@@ -2,6 +2,9 @@
 
     python benchmarks/timings_overhead.py [--models mlp minilm] [--control]
 
+With --tracing, it is what OpenTelemetry costs: requests that their caller has not sampled, or else all of
+them traced to a collector that is down, that hangs or that answers.
+
 A server with sampling and one without do the same short bursts of work in turn, so that a machine whose speed
 drifts treats both alike. Two processes never run equally fast, so each round has a new pair of servers, and
 the interval is taken over the pairs.
@@ -13,6 +16,7 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,10 +24,12 @@ from scipy import stats
 
 from harness.arrivals import burst, saturate
 from harness.models import add_home_option, model_file, rows
-from harness.requests import Traffic
+from harness.requests import Traffic, new_id
 from harness.samples import take_turns
 from harness.servers import serving, traffic_for
 from harness.targets import Figure, make_parser, show
+from racing.launch import HOST, free_ports
+from support.collector import collecting
 from support.servers import Server
 
 CONNECTIONS = {"mlp": 64, "minilm": 8}
@@ -38,13 +44,31 @@ def seconds_for(server: Server, traffic: Traffic, count: int, connections: int) 
     return outcomes.seconds
 
 
+def variables(options: Namespace, stack: ExitStack) -> dict[str, dict[str, str]]:
+    if not options.tracing:
+        return {
+            "on": {"OPSERVE_SAMPLE_TIMINGS": str(not options.control)},
+            "off": {"OPSERVE_SAMPLE_TIMINGS": "false"},
+        }
+    collector = stack.enter_context(collecting())
+    if options.tracing == "hanging":
+        collector.is_answering.clear()
+    url = f"http://{HOST}:{free_ports()[0]}" if options.tracing == "down" else collector.url
+    return {"on": {} if options.control else {"OTEL_EXPORTER_OTLP_ENDPOINT": url}, "off": {}}
+
+
+def with_parents(traffic: Traffic, flags: str) -> Traffic:
+    parents = ({"traceparent": f"00-{new_id()}-{new_id()[:16]}-{flags}"} for _ in traffic.requests)
+    return Traffic(replace(each, headers={**each.headers, **next(parents)}) for each in traffic.requests)
+
+
 def one_pair(model: str, traffic: Traffic, turn: int, options: Namespace) -> tuple[float, float]:
     """The percentage by which sampling slows the work, and the share of the clock that the work took."""
-    settings = {"on": "false" if options.control else "true", "off": "false"}
     files, connections = {model: model_file(options.home, model)}, CONNECTIONS[model]
     with ExitStack() as stack:
+        settings = variables(options, stack)
         servers = {
-            side: stack.enter_context(serving(files, env={"OPSERVE_SAMPLE_TIMINGS": settings[side]}))
+            side: stack.enter_context(serving(files, env=settings[side]))
             for side in sorted(settings, reverse=bool(turn % 2))
         }
         # This warms them up, and passes the first runs, which are all profiled.
@@ -71,6 +95,8 @@ def margin(values: np.ndarray) -> float:
 def figures(options: Namespace) -> Iterator[Figure]:
     for model in options.models:
         traffic = traffic_for(model, rows(model))
+        if options.tracing:
+            traffic = with_parents(traffic, "00" if options.tracing == "unsampled" else "01")
         slowed, share = np.transpose(
             [one_pair(model, traffic, turn, options) for turn in range(options.rounds)]
         )
@@ -81,7 +107,8 @@ def figures(options: Namespace) -> Iterator[Figure]:
             f"or {of_clock.mean():.2f} +- {margin(of_clock):.2f}% of the clock"
         )
         top = float(slowed.mean()) + margin(slowed)
-        yield Figure(f"{model}: cost of sampled timings, top of the interval", top, "under", 2, "%", detail)
+        what = f"tracing ({options.tracing})" if options.tracing else "sampled timings"
+        yield Figure(f"{model}: cost of {what}, top of the interval", top, "under", 2, "%", detail)
 
 
 if __name__ == "__main__":
@@ -91,6 +118,7 @@ if __name__ == "__main__":
         "--models", nargs="+", choices=CONNECTIONS, default=list(CONNECTIONS), help="default: all"
     )
     parser.add_argument("--control", action="store_true", help="sample on neither side, to see the noise")
+    parser.add_argument("--tracing", choices=("unsampled", "down", "hanging", "answering"))
     options = parser.parse_args()
     if options.rounds < 2:
         parser.error("An interval needs at least 2 rounds.")

@@ -10,13 +10,14 @@ spec:
   supportedModelFormats:
     - name: onnx
       version: "1"
-  protocolVersions: [v1, v2]
+  protocolVersions: [v1, v2, grpc-v2]
   containers:
     - name: kserve-container
       image: registry.example.com/opserve:0.1.0
       args:
         - serve
         - --port=8080
+        - --grpc-port=9000
         - --models=/mnt/models
         - --model-name={{.Name}}
         - --store=/tmp/store

@@ -35,7 +35,7 @@ spec:
       containers:
         - name: opserve
           image: opserve
-          args: [serve, --shutdown-delay-s=5, --log-format=json]
+          args: [serve, --grpc-port=8001, --shutdown-delay-s=5, --log-format=json]
           envFrom:
             - secretRef:
                 name: opserve
@@ -49,6 +49,8 @@ spec:
           ports:
             - name: http
               containerPort: 8000
+            - name: grpc
+              containerPort: 8001
           # The server listens at once and loads its models afterwards, so a slow load delays only readiness.
           startupProbe:
             httpGet: {path: /v2/health/live, port: http}

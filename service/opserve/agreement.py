@@ -38,7 +38,8 @@ class Agreement:
         rows = next((len(value) for value in inputs.values() if getattr(value, "ndim", 0)), 1)
         for name in old.keys() & self._tallies.keys():
             is_labelled = name in self._labelled or _is_scores(old[name])
-            _count(self._tallies[name], *_in_rows(old[name], new.get(name), rows), is_labelled)
+            other = new.get(name) if _keys(old[name]) == _keys(new.get(name)) else None
+            _count(self._tallies[name], *_in_rows(old[name], other, rows), is_labelled)
 
     def unmasked(self, inputs: Values, outputs: Values) -> Values:
         """With zeros at the positions that the mask leaves out."""
@@ -67,6 +68,11 @@ class Agreement:
 def _is_scores(value: Any) -> bool:
     """A ZipMap's, whose keys are its labels."""
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _keys(value: Any) -> set[Any]:
+    """Scores for other classes cannot be compared."""
+    return set(value[0]) if _is_scores(value) else set(value) if isinstance(value, dict) else set()
 
 
 def _as_array(value: Any) -> Array:

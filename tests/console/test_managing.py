@@ -105,3 +105,14 @@ def test_the_page_follows_a_server_that_hangs_and_restarts(page, start_server):
     expect(page.locator(".news")).to_contain_text("Version 2 is now the default.")
     expect(region(page, "Graph")).to_contain_text("fresh")
     expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_other_inputs_are_named_and_a_rollback_goes_further_back(page, server):
+    renamed = parse("(float[N, 2] z) => (float[N, 2] y) { y = Neg(z) }")
+    for model in (renamed, times(2), times(3)):
+        server.upload("backwards", model)
+    open_model(page, server, "backwards", "versions")
+    button(page, "Roll back to version 2").click()
+    agree(page, "Make version 2 of backwards the default?", "Roll back")
+    button(page, "Roll back to version 1").click()
+    agree(page, "Version 1 has other inputs or outputs than version 2", "Cancel")

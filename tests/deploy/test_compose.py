@@ -3,19 +3,23 @@
 import contextlib
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
+import numpy as np
 import pytest
 
 from deploy.containers import Builder
 from deploy.manual import example
 from deploy.remote import TOKEN, Remote
+from support.over_grpc import grpc_infer
 from support.servers import require_program, wait_for
 from support.stores import write_tree
 from support.versions import ask, times, traffic
 
 REPLICAS = "-f", "compose.yaml", "-f", "compose.replicas.yaml"
 UP = "up", "--detach", "--no-build", "--pull=never"
+PUBLISHED, ONES = SimpleNamespace(grpc_address="127.0.0.1:8001"), {"x": np.ones((1, 2), np.float32)}
 
 
 def read_services(namespaces, *files):
@@ -23,7 +27,10 @@ def read_services(namespaces, *files):
     return json.loads(namespaces.run(*command))["services"]
 
 
-@pytest.mark.parametrize(("files", "published"), [((), ["8000"]), (REPLICAS, ["8000", "9090"])])
+@pytest.mark.parametrize(
+    ("files", "published"),
+    [((), ["8000", "8001"]), ((*REPLICAS, "--profile=grafana"), ["3000", "8000", "8001", "9090"])],
+)
 def test_the_files_need_no_editing_and_publish_only_on_loopback(namespaces, files, published):
     services = read_services(namespaces, *files).values()
     ports = [
@@ -77,6 +84,7 @@ def test_one_server_has_the_examples_a_lasting_token_and_lasting_uploads(compose
     compose(*UP)
     again = Remote(8000, token)
     assert ask(again, "demo") == (1, 10)
+    assert grpc_infer(PUBLISHED, "demo", ONES)["y"].tolist() == [[10, 10]]
     assert again.upload("demo", times(20))["version"] == 2
 
 
@@ -115,6 +123,9 @@ def test_replicas_behind_the_proxy(stand_ins, compose, podman):
     assert [ask(replica, "m") for replica in replicas] == [(1, 10)] * 3
     assert len({replica.replica("m") for replica in replicas}) == 3
     wait_for(lambda: scraped_successes() == {f"{address}:8000": 1 for address in addresses})
+
+    bearer = {"authorization": f"Bearer {TOKEN}"}
+    assert grpc_infer(PUBLISHED, "m", ONES, headers=bearer)["y"].tolist() == [[10, 10]]
 
     rows = [[1, 2]] * 500_000  # more than the proxy's buffer
     assert proxy.infer("m", {"x": rows}) == {"y": [[10, 20]] * len(rows)}

@@ -1,7 +1,9 @@
 """The manifests against a real API server, and the server under their arguments. No pod runs."""
 
 import json
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import yaml
 
@@ -9,6 +11,7 @@ from deploy.manual import example
 from deploy.namespaces import Namespaces
 from deploy.remote import TOKEN, Remote
 from support.minio import Minio
+from support.over_grpc import grpc_infer
 from support.servers import OPSERVE, ROOT, require_program, wait_for
 from support.stores import write_tree
 from support.versions import ask, times, times_with_data
@@ -29,7 +32,11 @@ TIMES_TEN = {
     "nodes": [{"op": "Mul", "inputs": ["x", 10], "outputs": ["y"]}],
     "outputs": ["y"],
 }
-SERVICE_LINKS = {"OPSERVE_PORT": "tcp://10.96.0.7:8000", "OPSERVE_SERVICE_HOST": "10.96.0.7"}
+SERVICE_LINKS = {
+    "OPSERVE_PORT": "tcp://10.96.0.7:8000",
+    "OPSERVE_GRPC_PORT": "tcp://10.96.0.8:8001",
+    "OPSERVE_SERVICE_HOST": "10.96.0.7",
+}
 
 
 class Cluster(Namespaces):
@@ -111,7 +118,10 @@ class TestAgainstTheApiServer:
         assert (
             parts["Service"]["selector"] == parts["PodDisruptionBudget"]["selector"]["matchLabels"] == labels
         )
-        assert parts["Service"]["ports"][0]["targetPort"] == container["ports"][0]["name"]
+        assert [port["targetPort"] for port in parts["Service"]["ports"]] == [
+            port["name"] for port in container["ports"]
+        ]
+        assert f"--grpc-port={container['ports'][1]['containerPort']}" in container["args"]
         target = parts["HorizontalPodAutoscaler"]["scaleTargetRef"]["name"]
         assert target == manifest("kubernetes/deployment.yaml")["metadata"]["name"]
         assert template["spec"]["enableServiceLinks"] is False
@@ -189,6 +199,8 @@ def test_the_inference_service_fits_the_runtime():
 )
 def test_the_runtimes_arguments_serve_kserves_folder(namespaces, tmp_path, files):
     check_kserve_routes(start_as_kserve(namespaces, tmp_path, files))
+    over_grpc = SimpleNamespace(grpc_address="127.0.0.1:9000")
+    assert grpc_infer(over_grpc, "iris", {"x": np.float32([[1, 2]])})["y"].tolist() == [[10, 20]]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from support.holding import HANG, obedient
 from support.models import parse
 from support.servers import wait_for
 from support.stores import write_tree
@@ -126,3 +127,46 @@ def test_a_folder_that_loses_a_version_says_so_and_fails_no_request(start_server
         wait_for(lambda: len(answers) == 2)
     assert answers == {(1, 1), (2, 2)}
     assert [warning["code"] for warning in server.describe("m")["warnings"]] == ["rollout_broken"]
+
+
+def test_deleting_the_default_never_promotes_the_shadow(server):
+    with_versions(server, "heir", times(1), times(2))
+    change(server, "heir", shadow={"version": 2}).raise_for_status()
+    assert server.http.delete("/models/heir/versions/1").json()["code"] == "version_in_use"
+    change(server, "heir", shadow=None).raise_for_status()
+    assert server.http.delete("/models/heir/versions/1").is_success
+
+
+def test_a_split_between_different_signatures(server):
+    with_versions(server, "mixed", times(1), parse("(float[N, 2] z) => (float[N, 2] y) { y = Neg(z) }"))
+    change(server, "mixed", traffic={"1": 1, "2": 1}).raise_for_status()
+    assert [warning["code"] for warning in server.describe("mixed")["warnings"]] == ["split_differs"]
+    assert "input 'x' is gone" in change(server, "mixed", strict=True).json()["error"]
+    change(server, "mixed", strict=True, traffic={"1": 1}).raise_for_status()
+    assert change(server, "mixed", default_version=2).status_code == 400
+    assert change(server, "mixed", default_version=2, traffic=None).is_success
+
+
+def test_scores_for_other_classes_do_not_agree(server):
+    graph = (
+        "(float[N, 2] x) => (seq(map(string, float)) y) {{ y = "
+        'ai.onnx.ml.ZipMap<classlabels_strings = ["cat", "{}"]>(x) }}'
+    )
+    with_versions(server, "classes", parse(graph.format("dog")), parse(graph.format("fish")))
+    change(server, "classes", shadow={"version": 2}).raise_for_status()
+    server.infer("classes", {"x": [[1, 2]]})
+    assert compared(server, "classes", 1)["outputs"][0]["agreement"] == 0
+
+
+def test_a_stuck_shadow_starves_no_other_and_ends_with_its_setting(faulty):
+    with_versions(faulty, "stuck", parse("(float[N, 1] x) => (float[N, 1] y) { y = Add(x, x) }"), obedient())
+    with_versions(faulty, "quick", times(1), times(2))
+    for name in ("stuck", "quick"):
+        change(faulty, name, shadow={"version": 2}).raise_for_status()
+    for _ in range(5):
+        faulty.infer("stuck", {"x": [[HANG]]})
+    ask(faulty, "quick")
+    assert compared(faulty, "quick", 1)["requests"] == 1
+    change(faulty, "stuck", shadow=None).raise_for_status()
+    assert [compared(faulty, "stuck", 5)[key] for key in ("dropped", "failures")] == [5, 0]
+    faulty.http.delete("/models/stuck")

@@ -189,13 +189,15 @@ def test_a_stream_answers_in_order_and_outlives_an_error(server):
     replies = queue.Queue()
     with triton.InferenceServerClient(server.grpc_address) as client:
         client.start_stream(lambda result, error: replies.put(error or result))
-        for number in range(1500):
-            name = "nope" if number == 7 else "m"
-            client.async_stream_infer(name, grpc_inputs({"x": X * number}), request_id=str(number))
-        got = [replies.get(timeout=60) for _ in range(1500)]
+        for number in range(600):
+            name = "nope" if number == 7 else "negate"
+            client.async_stream_infer(
+                name, grpc_inputs({"x": np.float32([[number]])}), request_id=str(number)
+            )
+        got = [replies.get(timeout=60) for _ in range(600)]
     assert "no model 'nope'" in str(got.pop(7))
-    assert [each.as_numpy("y")[0, 0] for each in got] == [20 * n for n in range(1500) if n != 7]
-    assert got[-1].get_response().id == "1499"
+    assert [each.as_numpy("y")[0, 0] for each in got] == [-n for n in range(600) if n != 7]
+    assert got[-1].get_response().id == "599"
     assert got[0].get_response().parameters["triton_final_response"].bool_param
 
 

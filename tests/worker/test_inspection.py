@@ -140,3 +140,11 @@ def test_serving_outlives_an_endless_or_crashing_inspection(inspect, server):
     with pytest.raises(WorkerDied):
         inspect(loop, {"n": -(2**63), "d": -1})
     assert server.infer("m", {"n": 2, "d": 1}) == {"y": 2}
+
+
+def test_a_mask_that_is_made_to_size_hides_no_nan(inspect):
+    graph = """(float[N, N] x) => (float[N, N] y) { s = Shape(x)
+        full = ConstantOfShape<value = float[1] {-inf}>(s)  mask = Trilu(full, one)  masked = Add(x, mask)
+        p = Softmax(masked)  scaled = Mul(p, x)  [root] y = Sqrt(scaled) }"""
+    assert inspect(graph, {"x": [[1, 2], [3, 4]]}, one=np.int64(1))["first_non_finite"] is None
+    assert inspect(graph, {"x": [[-1, 2], [3, 4]]}, one=np.int64(1))["first_non_finite"]["node"] == "root"

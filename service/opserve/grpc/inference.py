@@ -27,7 +27,7 @@ from opserve.inference.budget import SMALL_BYTES
 from opserve.inference.request import Request
 
 _UNARY = "ModelInfer"
-_MOST_UNANSWERED = 1024  # of one stream, after which it is read no further
+_MOST_UNANSWERED = 256  # of one stream, after which it is read no further
 _Message, _StreamReply = message_class("ModelInferRequest"), message_class(f"{STREAM}Response")
 
 _Submitted = tuple[Request, Exchange]
@@ -38,7 +38,7 @@ class InferenceCalls:
         self._inference, self._access = parts.inference, parts.access
         self._most_streams = parts.registry.settings.max_connections
         self._unanswered = 0  # requests, of calls and of streams
-        self._arrivals = Arrivals(parts.inference)
+        self._arrivals = Arrivals(parts.inference, parts.registry)
         self._is_stopping = False
         self._readers: set[asyncio.Task[None]] = set()
 

@@ -1,12 +1,11 @@
 """Describes a model version for the server's replies, in opserve's own form and in the protocol's."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from opserve.codecs.tasks import task_of
-from opserve.errors import Problem
 from opserve.inference.statistics import STAGES
 from opserve.models.model import Model
+from opserve.models.rollouts import rollout_warnings
 from opserve.models.states import State
 from opserve.models.version import Version
 from opserve.repository.tensors import ShownTensor
@@ -75,18 +74,8 @@ def describe_model(model: Model, version: Version | None, *, brief: bool = False
     worker = plan and {"instances": plan.instances, "threads": plan.threads_each}
     found = {key: value for key, value in info.items() if key not in ("upload_warnings", "forced")}
     provenance = _provenance(version)
-    provenance["warnings"] += [warning.to_json() for warning in _rollout_warnings(model)]
+    provenance["warnings"] += [warning.to_json() for warning in rollout_warnings(model)]
     return {"problems": [], **found, **described, "worker": worker, **provenance}
-
-
-def _rollout_warnings(model: Model) -> Iterator[Problem]:
-    """The store refuses to delete such a version, but nothing stops a folder from losing one."""
-    for number, setting in model.settings.rollout.items():
-        if (version := model.get(number)) is None or version.failure:
-            message = (
-                f"The {setting} setting names version {number}, which is gone or does not load; change it."
-            )
-            yield Problem("warning", "rollout_broken", message)
 
 
 def _provenance(version: Version | None) -> dict[str, Any]:

@@ -264,10 +264,18 @@ BY_TOPIC: dict[str, dict[str, ErrorCode]] = {
         "checks_failed": _at("warning", "error", means="Too many rows differ from the expected answers."),
         "invalid_checks": _at(400, means="A file of expected answers is empty or malformed."),
         "version_in_use": _at(
-            409, means="The `traffic` or `shadow` setting names the version that is to be deleted."
+            409,
+            means=(
+                "The `traffic` or `shadow` setting names the version to be deleted, or the one "
+                "that would take over."
+            ),
         ),
         "no_shadow": _at(
             404, means="The model has had no [shadow](rollout.md#shadow) since this server started."
+        ),
+        "split_differs": _at(
+            "warning",
+            means="A version in the `traffic` setting has other inputs or outputs than the default.",
         ),
         "rollout_broken": _at(
             "warning", means="The `traffic` or `shadow` setting names a version that cannot serve."

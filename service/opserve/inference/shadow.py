@@ -1,6 +1,6 @@
 """Runs a share of answered requests on a candidate version too, and compares the answers. Runs in the server.
 
-It has one request under way at a time, and gives way to every caller.
+It has one request of a model under way at a time, and gives way to every caller.
 """
 
 import asyncio
@@ -76,9 +76,9 @@ class _Sample(NamedTuple):
 class Shadows:
     def __init__(self, registry: "Registry", run: Run) -> None:
         self._registry, self._run = registry, run
-        self._waiting: deque[_Sample] = deque()
+        self._waiting: dict[str, deque[_Sample]] = {}  # by model, so that a slow one starves no other
         self._waiting_bytes = 0
-        self._task: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
         self._spent_until = 0.0  # when the loop's time that it has used will have been earned
 
     def comparison(self, name: str) -> Comparison | None:
@@ -105,9 +105,8 @@ class Shadows:
         if candidate is None or candidate is live or (comparison := self.comparison(live.name)) is None:
             return
         size = size_in_bytes(request.inputs) + size_in_bytes(outputs)
-        is_full = self._waiting and (
-            len(self._waiting) >= _MOST_WAITING or self._waiting_bytes + size > _MOST_BYTES
-        )
+        waiting = self._waiting.get(live.name)
+        is_full = waiting and (len(waiting) >= _MOST_WAITING or self._waiting_bytes + size > _MOST_BYTES)
         if is_full or self._spent_until > monotonic() + _LOOP_BURST_SECONDS / _LOOP_SHARE:
             comparison.dropped += 1
             return
@@ -115,26 +114,35 @@ class Shadows:
             {name: outputs[name] for name in request.outputs},
             request.run.ended - request.run.started,
         )
-        self._waiting.append(_Sample(comparison, live, candidate, request.inputs, asked, seconds, size))
+        if waiting is None:
+            waiting = self._waiting[live.name] = deque()
+            self._tasks.add(task := asyncio.create_task(self._work(live.name)))
+            task.add_done_callback(self._tasks.remove)
+        waiting.append(_Sample(comparison, live, candidate, request.inputs, asked, seconds, size))
         self._waiting_bytes += size
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._work())
 
-    async def _work(self) -> None:
-        while self._waiting:
-            sample = self._waiting.popleft()
+    async def _work(self, name: str) -> None:
+        while self._waiting[name]:
+            sample = self._waiting[name].popleft()
             self._waiting_bytes -= sample.size
             comparison = sample.comparison
             try:
-                is_dropped = not await self._compare(sample)
+                is_dropped = self._has_ended(sample) or not await self._compare(sample)
             except OpserveError as error:  # its message may quote the input
-                if not (is_dropped := error.code in _OF_LOAD):
+                if not (is_dropped := error.code in _OF_LOAD or self._has_ended(sample)):
                     comparison.failures[error.code] += 1
             except Exception:
                 log.exception("Comparing a shadow's answer failed.", extra={"model": sample.live.name})
                 is_dropped = True
             comparison.dropped += is_dropped
             comparison.requests += not is_dropped
+        del self._waiting[name]
+
+    def _has_ended(self, sample: _Sample) -> bool:
+        """Whether the settings no longer ask for this comparison."""
+        model = self._registry.models.get(sample.live.name)
+        shadow = model and model.default is sample.live and model.settings.shadow
+        return not (model and shadow and model.get(shadow.version) is sample.candidate)
 
     async def _compare(self, sample: _Sample) -> bool:
         """False if it gave way."""
@@ -152,7 +160,7 @@ class Shadows:
         )
         try:
             while not (await asyncio.wait([run], timeout=_LOOK_SECONDS))[0]:
-                if self._holds_up_callers(sample):
+                if self._holds_up_callers(sample) or self._has_ended(sample):
                     return False
         finally:
             run.cancel()

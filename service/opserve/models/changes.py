@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opserve.errors import BadRequest, Conflict, InvalidModel, NotFound, unknown_model
-from opserve.models.admission import Refused, Terms, is_refused, signature_warnings
+from opserve.models.admission import Refused, Terms, is_refused
 from opserve.models.model import Model
 from opserve.models.op_reload import OpReloader
 from opserve.models.registry import Registry
+from opserve.models.rollouts import split_warnings
 from opserve.models.setting_checks import check_settings
 from opserve.models.states import Mode
 from opserve.models.version import Version
@@ -34,6 +35,7 @@ from opserve.store.names import check_model_name
 from opserve.supervisor.supervisor import MODEL_FILE, Loaded
 from opserve.system.threads import to_the_end
 
+_OF_A_SPLIT = ("strict", "traffic", "default_version")
 _NEW_NAME = ", and --before-upload (?before_upload=true) takes a new name"
 
 
@@ -145,7 +147,12 @@ class Changes:
                 self.check_name(name)
             await self._reconciler.loaded(name)
             version, settings = self._preview(name, model, changes)
-            await self._check_rollout(name, model, settings, changes)
+            await self._load_rollout(name, model, changes)
+            if model and version and settings.strict and not changes.keys().isdisjoint(_OF_A_SPLIT):
+                for warning in split_warnings(model, version, settings):
+                    raise BadRequest(
+                        f"A strict model refuses this. {warning.message}", code="invalid_settings"
+                    )
             loaded = await self._try_settings(version, settings, changes) if version else None
             with discarded_on_error(loaded):
                 record = await asyncio.to_thread(self._registry.store.change_settings, name, changes, caller)
@@ -224,25 +231,17 @@ class Changes:
             return None, settings
         return model.default if number is None else model.find(number), settings
 
-    async def _check_rollout(
-        self, name: str, model: Model | None, settings: ModelSettings, changes: Mapping[str, Any]
-    ) -> None:
+    async def _load_rollout(self, name: str, model: Model | None, changes: Mapping[str, Any]) -> None:
         """Loads the versions that are about to get requests, so that the first need not wait or fail."""
         changed = ModelSettings.parse({key: changes.get(key) for key in ("traffic", "shadow")})
-        for number, setting in changed.rollout.items():
+        for number in changed.rollout:
             if model is None:
                 raise NotFound(
                     f"Model {name!r} has no versions yet; upload one first.", code="unknown_version"
                 )
-            version = model.find(number)
+            model.find(number)
             if not model.unloaded:
                 await self._registry.acquire(name, number)
-            if settings.strict and setting == "traffic" and model.default:
-                for warning in signature_warnings(
-                    model.default.number, model.default.signature, version.signature
-                ):
-                    message = f"A strict model gives version {number} no traffic. {warning.message}"
-                    raise BadRequest(message, code="invalid_settings")
 
     async def _try_settings(
         self, version: Version, settings: ModelSettings, changes: Mapping[str, Any]

@@ -144,6 +144,7 @@ class Store:
                     f"The {setting} setting of model '{name}' names version {version}: change that first."
                 )
                 raise Conflict(message, code="version_in_use")
+            _check_successor(now, name, version)
             doomed.update(now.uploads)
             return {"action": "delete", "version": version}
 
@@ -373,6 +374,19 @@ def _check_spelling(history: History, name: str) -> None:
 def _rollout(settings: Mapping[str, Any]) -> dict[int, str]:
     given = {key: settings.get(key) for key in ("traffic", "shadow")}
     return ModelSettings.parse(ModelSettings.understood(given)).rollout
+
+
+def _check_successor(now: History, name: str, deleted: int | None) -> None:
+    """A candidate in the shadow must not begin to answer callers unasked."""
+    successor = now.after({"action": "delete", "version": deleted, "name": name}).default_version
+    if successor in (None, now.default_version, *now.activated):
+        return
+    if successor and _rollout(now.settings).get(successor) == "shadow":
+        raise Conflict(
+            f"Deleting version {deleted} would make the shadow, version {successor}, the default: "
+            "set default_version first.",
+            code="version_in_use",
+        )
 
 
 def _may_activate(history: History, asked: bool) -> bool:

@@ -6,7 +6,7 @@ import { card, h, note, show } from "../lib/dom.js";
 import { percent } from "../lib/format.js";
 import { live } from "../lib/live.js";
 import { problemList } from "../lib/problems.js";
-import { changeSettings, makeDefault } from "./changes.js";
+import { changeSettings, makeDefault, signatureWarnings } from "./changes.js";
 import { comparisonView } from "./comparison.js";
 
 const numberField = (value, attributes) =>
@@ -71,7 +71,9 @@ function shadowView(model, act) {
   );
 }
 
-function splitView({ name, versions, default_version: current, settings: { traffic } }, act) {
+function splitView(model, act) {
+  const { name, versions, default_version: current } = model;
+  const { traffic } = model.settings;
   const weightOf = (version) => (traffic ? (traffic[version] ?? 0) : version === current ? 100 : 0);
   const fields = versions.toReversed().map((version) => [version, numberField(weightOf(version))]);
 
@@ -81,7 +83,8 @@ function splitView({ name, versions, default_version: current, settings: { traff
     const shares = Object.entries(weights ?? { [current]: 1 }).map(([version, weight]) =>
       note(`Version ${version} answers ${percent(weight / (total || 1))}.`),
     );
-    if (await confirmed(`Change who answers for ${name}?`, shares, action))
+    const warnings = await signatureWarnings(model, Object.keys(weights ?? {}));
+    if (await confirmed(`Change who answers for ${name}?`, [shares, warnings], action))
       await changeSettings(name, { traffic: weights });
   }
 
@@ -144,7 +147,10 @@ export function rolloutTab(first, { signal, refresh }) {
   }
 
   function update(model) {
-    show(warnings, problemList(model.warnings.filter(({ code }) => code === "rollout_broken")));
+    show(
+      warnings,
+      problemList(model.warnings.filter(({ code }) => ["rollout_broken", "split_differs"].includes(code))),
+    );
     const { versions, default_version: current, settings } = model;
     const key = JSON.stringify([versions, current, settings.shadow, settings.traffic]);
     if (key === shownFor) return; // or it would wipe what is being typed

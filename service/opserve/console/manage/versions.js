@@ -25,9 +25,14 @@ function historyTable(events) {
     : note("Nothing has been changed.");
 }
 
-/** The latest earlier default that still exists. */
+/** The latest earlier default that still exists, and that was not itself rolled back. */
 function earlierDefault({ versions, default_version: current, source }, events) {
-  const defaults = events.map((event) => event.changes?.default_version);
+  let defaults = [];
+  for (const version of events.map((event) => event.changes?.default_version).reverse())
+    if (version != null)
+      defaults = defaults.includes(version)
+        ? defaults.slice(defaults.indexOf(version))
+        : [version, ...defaults];
   const lower = source === "folder" ? versions.toReversed().filter((version) => version < current) : [];
   return [...defaults, ...lower].find((version) => version !== current && versions.includes(version));
 }
@@ -41,7 +46,8 @@ async function deleteModel({ name, versions, default_version: current }, version
     note("This cannot be undone."),
     isAll
       ? note("Its callers will get 404.")
-      : version === current && note("It is the default, so another version takes its place."),
+      : version === current &&
+        note("It is the default, so the default before it takes over, or else the highest version."),
   ];
   if (await confirmed(question, details, "Delete")) await request("DELETE", modelPath(name, version));
 }

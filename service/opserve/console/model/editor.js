@@ -5,6 +5,8 @@ import { dropZone } from "../lib/drop.js";
 import { formatJson } from "../lib/json.js";
 import { sampleRequest } from "./sample.js";
 
+const TYPED = "This is what you last typed for this model.";
+
 const drafts = new Map(); // by model, so that what was typed outlasts a change of tab or version
 const editors = new Set();
 
@@ -62,13 +64,14 @@ export function requestEditor(model, signal, onSend, onError) {
   const [first, origin] = firstRequest(model);
   const attributes = { "aria-label": "Request body", spellcheck: "false", wrap: "off" };
   const body = h("textarea", attributes, draft.text ?? formatJson(JSON.stringify(first)));
-  const about = note(draft.text === undefined ? origin : "This is what you last typed for this model.");
+  const about = note(draft.text === undefined ? origin : TYPED);
   const editor = { name: model.name, body };
   editors.add(editor);
   signal.addEventListener("abort", () => editors.delete(editor));
 
   function change(text) {
     draft.text = text;
+    about.textContent = TYPED;
     for (const other of editors) {
       if (other.name !== model.name || other.body.value === text) continue;
       other.body.value = text;

@@ -179,8 +179,9 @@ class InspectTab {
     // The body stays as it was typed, since JavaScript cannot parse all that the server can.
     const body = this.#sent.replace(/}\s*$/, () => `, "tensors": ${JSON.stringify([name])}}`);
     try {
-      const { data } = (await jsonOf(await this.#post(body))).tensors.find((tensor) => tensor.name === name);
-      const text = formatJson(JSON.stringify(data));
+      // From the text, since parsing would lose -0.0. Only this tensor has data.
+      const reply = await (await this.#post(body)).response.text();
+      const text = formatJson(reply.split(',"data":')[1]);
       const rest =
         text.length > LONGEST_SHOWN && note(prose("This is only the start; `opserve inspect` gives it all."));
       show(

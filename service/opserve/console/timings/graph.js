@@ -95,11 +95,11 @@ export class GraphView {
 
   colour(rows) {
     const shares = sharesOf(rows);
-    const largest = [...shares.values()].reduce((most, { whole }) => Math.max(most, whole), 0);
+    const largest = [...shares.values()].reduce((most, { whole, own }) => Math.max(most, own ?? whole), 0);
     const marks = [];
     for (const box of this.boxes.filter(({ kind }) => kind === "op")) {
       const { whole, own } = shares.get(box.name) ?? {};
-      const heat = whole / largest || 0;
+      const heat = (own ?? whole) / largest || 0;
       setVars(box.element, { heat: heat.toFixed(2) });
       box.element.classList.toggle("untimed", rows.length > 0 && whole === undefined);
       // A fused node's share is written once, on its main part, so that the figures add up.

@@ -51,9 +51,10 @@ def inspect(job: Inspect) -> None:
             f"The named tensors have over {MOST_VALUES:,} values; name fewer, or send a smaller input."
         )
     makers = {name: node for node in outcome.nodes for name in node.output if name}
-    culprit = _first_non_finite(outcome, value_of, inputs, [port.name for port in checked.signature.outputs])
+    outputs = [port.name for port in checked.signature.outputs]
+    culprit = _first_non_finite(outcome, value_of, inputs, outputs)
     # A model has too many weights to list, so only those that were named or that matter are.
-    shown_weights = wanted | {*(names_read(makers[culprit]) if culprit else ())}
+    shown_weights = wanted | {*outputs, *(names_read(makers[culprit]) if culprit else ())}
     tensors = [
         {"name": name, "node": makers[name].name if name in makers else None}
         | _describe(value_of(name), outcome.widened.get(name))
@@ -66,7 +67,9 @@ def inspect(job: Inspect) -> None:
 
 
 def _wanted(body: bytes, known: set[str]) -> set[str]:
-    names = json.loads(body).get("tensors") or []
+    if "tensor" in (fields := json.loads(body)):
+        raise BadRequest('There is no field "tensor"; give a list of names in "tensors".')
+    names = fields.get("tensors") or []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise BadRequest('"tensors" must be a list of names.')
     for name in (name for name in names if name not in known):
@@ -79,7 +82,8 @@ def _wanted(body: bytes, known: set[str]) -> set[str]:
 def _elements(value: Any) -> Array:
     """Those of a tensor, a map or a sequence."""
     if isinstance(value, dict):
-        return np.array(list(value.values()))
+        scores = np.array(list(value.values()))
+        return scores.astype(np.float32) if scores.dtype.kind == "f" else scores  # Python widened them
     if isinstance(value, list) and value:
         return np.concatenate([_elements(member) for member in value])
     return np.ravel(value) if isinstance(value, np.ndarray) else np.zeros(0)
@@ -124,7 +128,7 @@ def _first_non_finite(
     One from a constant, such as a mask of -inf or a damaged weight, matters only if an output suffers.
     """
     has_inf_or_nan = cache(lambda name: not np.isfinite(_numbers(value_of(name))).all())
-    nodes = [node for node in outcome.nodes if node.op_type != "Constant"]
+    nodes = [node for node in outcome.nodes if node.op_type not in ("Constant", "ConstantOfShape")]
     computed = {*inputs, *(name for node in nodes for name in node.output)}
 
     def first(is_bad: Callable[[str], bool], counts: Callable[[str], bool]) -> str | None:
