@@ -91,6 +91,7 @@ def test_its_config_and_its_members_labels(server):
         )
     assert (config.platform, config.max_batch_size, list(config.instance_group)) == ("ensemble", 8, [])
     assert dict(config.ensemble_scheduling.step[0].output_map) == {"y": "top"}
+    assert [each.model_version for each in config.ensemble_scheduling.step] == [1, 1, 1]
     label = ["cat", "dog", "fox"][one_by_one(X[:1], "scale", "dense").argmax()]
     assert best.as_numpy("y").item().decode().endswith(label)
 

@@ -78,6 +78,7 @@ def triton_config(version: Version) -> _Message:
     }
     if "ensemble_scheduling" in given:  # to Triton's clients it has no back end, instances or batcher
         config |= {"backend": "", "instance_group": [], "default_model_filename": ""}
+        config["ensemble_scheduling"] = {"step": _steps(version, given["ensemble_scheduling"]["step"])}
     elif "dynamic_batching" in given or (has_rows and batching_of(version)["enabled"]):
         config["dynamic_batching"] = _dynamic_batching(given.get("dynamic_batching", {}), settings, limit)
     if "model_transaction_policy" in given:
@@ -97,6 +98,21 @@ def _tensor(
     if tensor.reshape is not None:
         described["reshape"] = {"shape": tensor.reshape[has_rows:]}
     return described | {key: given.get(port.name, {}).get(key, value) for key, value in defaults.items()}
+
+
+def _steps(version: Version, given: list[_Message]) -> list[_Message]:
+    """With the versions that are built in. For -1, perf_analyzer would look for a member that has run."""
+    defaults = {
+        name: files.number
+        for (name, number), files in version.files.inlined.items()
+        if files and number is None
+    }
+    return [
+        step | {"model_version": defaults.get(step["model_name"], -1)}
+        if step.get("model_version", -1) < 0
+        else step
+        for step in given
+    ]
 
 
 def _version_policy(version: Version) -> _Message:
