@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of servers, and each would compile the whole source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-firefox test-nodes test-slow test-deploy race race-optimized benchmarks lint docs dev clean
+.PHONY: run test test-firefox test-providers test-nodes test-slow test-deploy race race-optimized benchmarks lint docs dev clean
 
 # Serves models/. Give flags in ARGS, as in `make run ARGS="--port 9000"`.
 run: $(VENV)/.installed
@@ -22,7 +22,11 @@ test-firefox: dev
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target build/firefox 'playwright==1.62.*'
 	PYTHONPATH=build/firefox OPSERVE_TEST_BROWSER=firefox $(BIN)/pytest -n 2 -k 'not in_chromium' tests/console $(ARGS)
 
-# Every ONNX node test case that the bare runtime passes, through upload and HTTP.
+# Installs the runtime's builds for CUDA and OpenVINO into a temporary folder. They need no device.
+test-providers: dev
+	$(BIN)/pytest -m slow tests/worker/test_providers.py $(ARGS)
+
+# Every ONNX node test case that the bare runtime passes, through upload, HTTP and gRPC.
 test-nodes: dev
 	$(BIN)/pytest -m slow -s tests/http/test_node_cases.py $(ARGS)
 

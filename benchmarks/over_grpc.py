@@ -112,7 +112,11 @@ def race(
     baseline = median(others)
     print(f"  opserve: {median(samples)}\n  the peer: {baseline}")
     detail = f"{ratio(worst(samples).rate, baseline.rate):.2f} at worst{neighbours.remark()}"
-    yield Figure(label, ratio(median(samples).rate, baseline.rate), "at least", target, detail=detail)
+    figure = ratio(median(samples).rate, baseline.rate)
+    if target:
+        yield Figure(label, figure, "at least", target, detail=detail)
+    else:
+        print(f"{label}: {figure:.2f} x, {detail}")
     yield no_errors(label, median(samples).errors + baseline.errors)
 
 

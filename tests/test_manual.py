@@ -87,3 +87,9 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
+
+
+def test_the_grpc_example(start_server, capsys):
+    server = start_server("--models", ROOT / "models", "--grpc-port", 0)
+    exec(blocks("docs/grpc.md", "python").replace("localhost:8001", server.grpc_address), {})
+    assert capsys.readouterr().out.strip() == server.describe("svm")["outputs"][0]["name"]

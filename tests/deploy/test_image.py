@@ -111,3 +111,18 @@ def test_a_build_argument_adds_opencl(image, tmp_path):
         server.upload("kernel", json.loads((ROOT / "models/pipelines/opencl_add.json").read_text()))
         a = np.arange(9.0).reshape(1, 1, 3, 3)
         assert server.infer("kernel", {"a": a.tolist(), "b": (a * 10).tolist()}) == {"c": (a * 11).tolist()}
+
+
+def test_a_build_argument_chooses_the_runtime(image, tmp_path):
+    """Without NVIDIA's libraries, which take gigabytes and would still find no device."""
+    with Builder(tmp_path) as builder:
+        builder.build(
+            "opserve:gpu", f"--build-arg=BASE_IMAGE={BASE_IMAGE}", "--build-arg=RUNTIME=onnxruntime-gpu", ROOT
+        )
+    with Podman(tmp_path) as podman:
+        server = podman.serve("opserve:gpu", *WRITABLE, token=TOKEN)
+        server.upload(
+            "m", one_op("Neg", "FP32", ["N"]), providers=["CUDAExecutionProvider", "CPUExecutionProvider"]
+        )
+        assert server.infer("m", {"x": [1]}) == {"y": [-1]}
+        assert "CUDAExecutionProvider did not start" in server.describe("m")["warnings"][0]["message"]

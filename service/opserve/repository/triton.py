@@ -235,11 +235,12 @@ def _mismatches(
 def _settings(
     document: Mapping[str, Any], max_batch_size: int | None, parameters: dict[str, str]
 ) -> dict[str, Any]:
+    if "ensemble_scheduling" in document:  # its max_batch_size bounds one request, and never a merged batch
+        return {}
     batching = document.get("dynamic_batching", {})
     queue = batching.get("default_queue_policy", {})
     settings = {
-        # In Triton an ensemble's members batch, whatever its own config says.
-        "batching": "off" if max_batch_size == 0 and "ensemble_scheduling" not in document else None,
+        "batching": "off" if max_batch_size == 0 else None,
         "max_batch_rows": max_batch_size,
         "max_delay_ms": batching.get("max_queue_delay_microseconds", 0) / 1000,
         "max_queue": queue.get("max_queue_size"),
