@@ -232,6 +232,9 @@ class ModelSettings(BaseModel):
         """Then they win over the GPUs of a Triton configuration, even if they name only the CPU."""
         return "providers" in self.model_fields_set
 
+    def __eq__(self, other: Any) -> bool:
+        return super().__eq__(other) is True and self.names_providers == other.names_providers
+
     @property
     def rollout(self) -> dict[int, str]:
         """The versions that `traffic` and `shadow` name, each with that setting."""

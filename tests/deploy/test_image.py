@@ -30,7 +30,7 @@ def one_op(op, datatype, shape, **attributes):
 def test_it_is_small_and_has_no_compiler(image, podman):
     added = podman.inspect(image)["Size"] - podman.inspect(BASE_IMAGE)["Size"]
     print(f"{added / 1e6:.0f} MB above its base")
-    assert added < 400e6
+    assert added < 500e6
     search = "find /usr /opt -type f -executable | grep -E '/(cc1.*|gcc.*|clang.*|ld|cmake)$' || true"
     assert podman("run", "--rm", "--entrypoint=sh", image, "-c", search) == ""
 

@@ -67,7 +67,9 @@ def stub(server):
 
 def test_health_and_metadata(client):
     assert (client.is_server_live(), client.is_server_ready(), client.is_model_ready("m", "1")) == (True,) * 3
-    assert not any(client.is_model_ready(*each) for each in [("m", "3"), ("nope",), ("../m",), ("",)])
+    assert not any(
+        client.is_model_ready(*each) for each in [("m", "3"), ("m", "abc"), ("nope",), ("../m",), ("",)]
+    )
     assert "statistics" in client.get_server_metadata().extensions
     metadata = client.get_model_metadata("m")
     assert (list(metadata.versions), list(metadata.inputs[0].shape)) == (["1", "2"], [-1, 2])

@@ -1,8 +1,10 @@
 """Batches, tokens, limits, deadlines and shutdown are the same over gRPC as over REST."""
 
 import hashlib
+import itertools
 import queue
 
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.grpc import service_pb2
@@ -63,16 +65,47 @@ def test_a_message_over_the_limit_and_a_failed_run(stub):
     assert "as ordered" in refused(stub.ModelInfer, one_row("m", RAISE))[1]
 
 
-def test_large_messages_give_their_memory_back(stub):
-    """Together they are more than the budget of 64 MiB."""
-    rows = 250_000
+def zeros(model, rows=250_000):
     tensor = {"name": "x", "datatype": "FP32", "shape": [rows, 1]}
-    large = service_pb2.ModelInferRequest(
-        model_name="m", inputs=[tensor], raw_input_contents=[bytes(4 * rows)]
+    return service_pb2.ModelInferRequest(
+        model_name=model, inputs=[tensor], raw_input_contents=[bytes(4 * rows)]
     )
-    for _ in range(70):
-        (streamed,) = stub.ModelStreamInfer(iter([large]))
+
+
+def test_large_messages_give_their_memory_back(server, stub):
+    """Together they are more than the budget of 64 MiB, and a cycle would keep each until a collection."""
+    large, wrong = zeros("m"), zeros("m")
+    wrong.inputs[0].name = "z"
+    sizes = []
+    for _ in range(80):
+        streamed, failed = stub.ModelStreamInfer(iter([large, wrong]))
         assert streamed.infer_response.raw_output_contents == stub.ModelInfer(large).raw_output_contents
+        assert refused(stub.ModelInfer, wrong) == ("INVALID_ARGUMENT", failed.error_message)
+        sizes.append(psutil.Process(server.process.pid).memory_info().rss)
+    assert sizes[-1] - sizes[10] < 35 << 20
+
+
+def test_a_stream_that_sends_faster_than_it_is_answered_waits(stub):
+    assert [each.error_message for each in stub.ModelStreamInfer(iter([zeros("m")] * 80))] == [""] * 80
+
+
+def test_a_burst_is_answered_or_refused_as_overload(stub):
+    calls = [stub.ModelInfer.future(one_row("m", 1)) for _ in range(2500)]
+    assert {call.code().name for call in calls} <= {"OK", "UNAVAILABLE"}
+
+
+def test_a_stream_that_is_not_read_is_ended(start_server):
+    server = start_server(*FLAGS, "--client-timeout-s", 0.5, "--max-body-mb", 4)
+    server.upload("m", obedient())
+    with stub_of(server) as stub:
+        for is_cancelled in (True, False):
+            stream = stub.ModelStreamInfer(itertools.repeat(zeros("m")))
+            next(stream)
+            if is_cancelled:
+                stream.cancel()
+        wait_for(lambda: "code=deadline_exceeded" in server.log)
+        stream.cancel()
+    assert "Traceback" not in server.log
 
 
 def test_tokens(start_server, tmp_path):

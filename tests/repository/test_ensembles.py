@@ -19,6 +19,9 @@ SOUND = {
     ),
     "twice": ensemble(IN, OUT, step("scale", {"x": "a"}, {"y": "s"}), step("scale", {"x": "s"}, {"y": "b"})),
     "unbatched": ensemble(IN, OUT, step("scale", *PLAIN), batch=0),
+    "optional": ensemble(IN | {"k": 4}, OUT, step("shift", {"x": "a", "k": "k"}, {"y": "b"}), batch=0)
+    .replace("dims: 4", "dims: [-1, 4]")
+    .replace('name: "k"', 'name: "k" optional: true'),
     "reshaped": ensemble({"a": [-1, -1]}, {"b": [-1, -1]}, step("padded", *PLAIN)),
 }
 BROKEN = {
@@ -50,6 +53,9 @@ def server(tmp_path_factory):
     reshape = "dims: [-1, -1] reshape { shape: [1, -1, -1] }"
     files = {
         **REPOSITORY,
+        "shift/1/model.onnx": parse(
+            "(float[N, 4] x, float[M, 4] k) => (float[N, 4] y) { y = Add(x, k) }", k=X[:1]
+        ),
         "script/config.pbtxt": 'backend: "python"',
         "padded/1/model.onnx": parse(
             "(float[N, 1, H, W] x) => (float[N, 1, W, H] y) { y = Transpose<perm = [0, 1, 3, 2]>(x) }"
@@ -107,6 +113,11 @@ def test_nesting_repeating_and_reshaping(server):
     )
 
 
+def test_an_optional_input_has_its_members_default(server):
+    np.testing.assert_array_equal(grpc_infer(server, "optional", {"a": X})["b"], X + X[:1])
+    np.testing.assert_array_equal(grpc_infer(server, "optional", {"a": X, "k": X})["b"], X + X)
+
+
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_fault_is_named(server, name):
     described = wait_for(lambda: (found := server.describe(name))["state"] == "failed" and found)
@@ -125,3 +136,9 @@ def test_it_follows_its_members(start_server, tmp_path):
     )
     wait_for(lambda: server.infer("outer", {"a": [[1] * 4]}) == {"b": [[3] * 4]})
     wait_for(lambda: "gpu_ignored" in [warning["code"] for warning in server.describe("outer")["warnings"]])
+    server.http.patch("/models/scale/settings", json={"labels": {"y": list("abcd")}}).raise_for_status()
+    wait_for(lambda: server.describe("outer")["labels"] == {"b": list("abcd")})
+    server.http.patch(
+        "/models/scale/settings", json={"providers": ["CPUExecutionProvider"]}
+    ).raise_for_status()
+    wait_for(lambda: server.describe("outer")["warnings"] == [])

@@ -103,7 +103,14 @@ def test_workers_do_not_get_the_collectors_key(server):
 def test_a_collector_that_hangs_holds_up_nobody(start_server):
     with collecting() as collector:
         variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.grpc_url, "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
-        server = start_server(env=variables | {"OTEL_EXPORTER_OTLP_TIMEOUT": "600"})
+        server = start_server(
+            env=variables
+            | {
+                "OTEL_EXPORTER_OTLP_TIMEOUT": "600",
+                "OTEL_EXPORTER_OTLP_COMPRESSION": "none",
+                "OTEL_PROPAGATORS": "b3",
+            }
+        )
         server.upload("m", times(2))
         server.infer("m", {"x": [[1, 2]]})
         wait_for(lambda: collector.spans)

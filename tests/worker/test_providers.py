@@ -47,6 +47,7 @@ def test_a_build_without_cuda(start_server, tmp_path):
     assert server.http.get("/v2/models/m/config").json()["instance_group"][0]["kind"] == "KIND_CPU"
     assert configure(server, "m", providers=[CPU]).is_success
     assert warnings_of(server, "m") == {}
+    assert "names 'CUDA'" in configure(server, "m", provider_options={"CUDA": {}}).json()["error"]
     assert configure(server, "m", provider_options={CUDA: {"device_id": [1]}}).status_code == 400
 
 

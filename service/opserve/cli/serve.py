@@ -26,6 +26,8 @@ def serve(**flags: Any) -> None:
     configure_logging(settings.log_format, settings.log_level)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until uvicorn takes over
     fork_client = ForkClient()  # it imports the runtime while this process imports the server
+    # FastAPI imports OpenTelemetry, which raises if this names a format that is not installed.
+    os.environ.pop("OTEL_PROPAGATORS", None)
     skip_unused_imports()
     from opserve.http.server import run
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, Self
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -64,14 +64,26 @@ def parse(kind: Any, data: bytes) -> Any:
         raise BadRequest(message) from None
 
 
-def details_of(error: OpserveError) -> str:
-    return error.message.encode(errors="replace")[:_MOST_DETAIL_BYTES].decode(errors="ignore")
+class Failure(NamedTuple):
+    """An error without its traceback, whose frames would keep the request's message in memory."""
 
+    status: int  # that REST has
+    error_code: str
+    message: str
 
-async def abort(
-    context: Context, error: OpserveError, request_id: bytes, status: int | None = None
-) -> NoReturn:
-    trailers = (("x-error-code", error.code), ("x-request-id", request_id.decode()))
-    code = _STATUSES.get(status or status_of(error), grpc.StatusCode.INTERNAL)
-    await context.abort(code, details_of(error), trailers)
-    raise AssertionError("abort() always raises")
+    @classmethod
+    def of(cls, error: OpserveError) -> Self:
+        return cls(status_of(error), error.code, error.message)
+
+    @property
+    def details(self) -> str:
+        return self.message.encode(errors="replace")[:_MOST_DETAIL_BYTES].decode(errors="ignore")
+
+    def end(self, context: Context, request_id: bytes) -> bytes:
+        """Gives what the handler is to return. gRPC's own `abort` raises, and keeps the traceback."""
+        context.set_code(_STATUSES.get(self.status, grpc.StatusCode.INTERNAL))
+        context.set_details(self.details)
+        context.set_trailing_metadata(
+            (("x-error-code", self.error_code), ("x-request-id", request_id.decode()))
+        )
+        return b""

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import orjson
@@ -10,7 +12,7 @@ from opserve.codecs.codec import OIP
 from opserve.codecs.interface import Interface
 from opserve.codecs.values import LARGE_BYTES, Allocate, Values
 from opserve.errors import OpserveError, status_of
-from opserve.grpc.calls import Context, address_of
+from opserve.grpc.calls import Context, Failure, address_of
 from opserve.grpc.definition import SERVICE, STREAM, message_class
 from opserve.grpc.tensors import add_outputs, as_body
 from opserve.http.exchange import timings_of
@@ -30,15 +32,15 @@ class Exchange:
     def __init__(
         self, message: Any, size: int, method: str, who: Identity, context: Context, budget: Budget
     ) -> None:
-        self.outcome: asyncio.Future[bytes | OpserveError] = asyncio.get_running_loop().create_future()
+        self.outcome: asyncio.Future[bytes | Failure] = asyncio.get_running_loop().create_future()
         self.id: str = message.id
-        self.unsent = 0  # bytes of the reply that the budget holds
-        self._message, self._size, self._method = message, size, method
+        self.release: Callable[..., None] | None = None  # for when a large reply is sent, or never will be
+        self._message, self.size, self._method = message, size, method
         self._who, self._context, self._budget = who, context, budget
 
     def decodes_slowly(self, interface: Interface) -> bool:
-        return self._size > LARGE_BYTES and (
-            interface.converts_binary or self._size > 16 * LARGE_BYTES or not self._message.raw_input_contents
+        return self.size > LARGE_BYTES and (
+            interface.converts_binary or self.size > 16 * LARGE_BYTES or not self._message.raw_input_contents
         )
 
     def decode(self, request: Request, allocate: Allocate) -> None:
@@ -67,20 +69,17 @@ class Exchange:
     def succeeded(self, request: Request, encoded: bytes) -> None:
         if not self.outcome.done():
             if len(encoded) > SMALL_BYTES:
-                self.unsent = len(encoded)
-                self._budget.free_bytes -= self.unsent
+                self._budget.free_bytes -= len(encoded)
+                self.release = partial(_give_back, self._budget, len(encoded))
             self.outcome.set_result(encoded)
         if log.isEnabledFor(logging.DEBUG):
             self._log(request, 200, None)
 
     def failed(self, request: Request, error: OpserveError) -> None:
+        self._message = None
         if not self.outcome.done():
-            self.outcome.set_result(error)
+            self.outcome.set_result(Failure.of(error))
         self._log(request, status_of(error), error.code)
-
-    def release(self, *_: object) -> None:
-        """The reply has been sent, or never will be."""
-        self._budget.free_bytes, self.unsent = self._budget.free_bytes + self.unsent, 0
 
     def _log(self, request: Request, status: int, code: str | None) -> None:
         log_request(
@@ -91,3 +90,8 @@ class Exchange:
             caller=self._who.name,
             address=address_of(self._context),
         )
+
+
+def _give_back(budget: Budget, size: int, *_: object) -> None:
+    """No method: gRPC keeps its callback in a cycle, which would hold the reply until a collection."""
+    budget.free_bytes += size

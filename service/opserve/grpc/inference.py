@@ -1,24 +1,16 @@
 """Answers ModelInfer and ModelStreamInfer, through the server's one entry for inference."""
 
-import asyncio
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 
 from opserve.errors import OpserveError, Unavailable, status_of, unknown_model
 from opserve.grpc.arrivals import Arrivals
-from opserve.grpc.calls import (
-    Context,
-    Metadata,
-    abort,
-    address_of,
-    details_of,
-    headers_of,
-    parse,
-)
+from opserve.grpc.calls import Context, Failure, Metadata, address_of, headers_of, parse
 from opserve.grpc.definition import SERVICE, STREAM, message_class
 from opserve.grpc.exchange import Exchange
+from opserve.grpc.stream import Stream, Submitted, stopping
 from opserve.http.identity import Identity
 from opserve.http.inference import version_number
 from opserve.http.replies import Headers, log_request, request_id_of
@@ -27,26 +19,23 @@ from opserve.inference.budget import SMALL_BYTES
 from opserve.inference.request import Request
 
 _UNARY = "ModelInfer"
-_MOST_UNANSWERED = 256  # of one stream, after which it is read no further
-_Message, _StreamReply = message_class("ModelInferRequest"), message_class(f"{STREAM}Response")
-
-_Submitted = tuple[Request, Exchange]
+_Message = message_class("ModelInferRequest")
 
 
 class InferenceCalls:
     def __init__(self, parts: Parts) -> None:
         self._inference, self._access = parts.inference, parts.access
-        self._most_streams = parts.registry.settings.max_connections
+        self._settings = parts.registry.settings
         self._unanswered = 0  # requests, of calls and of streams
         self._arrivals = Arrivals(parts.inference, parts.registry)
         self._is_stopping = False
-        self._readers: set[asyncio.Task[None]] = set()
+        self._streams: set[Stream] = set()
 
     def stop_reading(self) -> None:
         """Streams answer what they have, and end. An idle one would otherwise hold up a shutdown."""
         self._is_stopping = True
-        for reader in self._readers:
-            reader.cancel()
+        for stream in self._streams:
+            stream.stop_reading()
 
     def admit(self, metadata: Metadata) -> Any:
         """The handler of one ModelInfer call. gRPC asks for it before it reads the message."""
@@ -61,86 +50,48 @@ class InferenceCalls:
         try:
             request, exchange = self._submit(data, _UNARY, who, headers, context)
         except OpserveError as error:
-            await _refuse(_UNARY, headers, error, None, context)
+            return await _refuse(_UNARY, headers, error, None, context)
         try:
             outcome = await exchange.outcome
         finally:
-            self._unanswered -= 1
-            self._inference.cancel(request)
-            if exchange.unsent:
+            self._forget(request)
+            if exchange.release:
                 context.add_done_callback(exchange.release)
-        if isinstance(outcome, OpserveError):
-            await abort(context, outcome, request.id)
-        return outcome
+        return outcome.end(context, request.id) if isinstance(outcome, Failure) else outcome
 
     async def stream(self, _: object, context: Context) -> None:
-        """Its requests run side by side, and are answered in their order."""
-        headers = headers_of(context.invocation_metadata())
-        unanswered: asyncio.Queue[_Submitted | None] = asyncio.Queue()
-        room = asyncio.Semaphore(_MOST_UNANSWERED)
-        reader = asyncio.create_task(self._read(context, headers, unanswered, room))
-        reader.add_done_callback(lambda _: unanswered.put_nowait(None))
-        self._readers.add(reader)
+        def submit(data: bytes) -> Submitted:
+            who = self._access.check_user(headers)  # a stream may outlast its token
+            return self._submit(data, STREAM, who, headers, context)
+
+        headers, stream = headers_of(context.invocation_metadata()), None
         try:
-            while submitted := await unanswered.get():
-                await self._answer(context, headers, *submitted)
-                room.release()
-            if reader.cancelled():
-                raise _stopping()
-            reader.result()
+            self._admit(headers)
+            if len(self._streams) >= self._settings.max_connections:
+                message = "Too many streams are open; try again shortly, or raise --max-connections."
+                raise Unavailable(message, code="overloaded")
+            self._streams.add(stream := Stream(context, self._settings, submit, self._forget))
+            if ended := await stream.answer(ends_at_error=headers.get(b"triton_grpc_error") == b"true"):
+                ended[0].end(context, ended[1])
         except OpserveError as error:
             await _refuse(STREAM, headers, error, None, context)
         finally:
-            self._readers.remove(reader)
-            reader.cancel()
-            while not unanswered.empty():
-                if submitted := unanswered.get_nowait():
-                    self._forget(*submitted)
+            self._streams.discard(stream)
 
-    async def _read(
-        self,
-        context: Context,
-        headers: Headers,
-        unanswered: "asyncio.Queue[_Submitted | None]",
-        room: asyncio.Semaphore,
-    ) -> None:
-        self._admit(headers)
-        while await room.acquire() and (data := await context.read()) is not grpc.aio.EOF:
-            who = self._access.check_user(headers)  # a stream may outlast its token
-            unanswered.put_nowait(self._submit(data, STREAM, who, headers, context))
-            del data
-
-    async def _answer(self, context: Context, headers: Headers, request: Request, exchange: Exchange) -> None:
-        try:
-            outcome = await exchange.outcome
-            if isinstance(outcome, OpserveError):
-                if headers.get(b"triton_grpc_error") == b"true":  # the client wants the stream to end
-                    await abort(context, outcome, request.id)
-                failure = _StreamReply(error_message=details_of(outcome), infer_response={"id": exchange.id})
-                outcome = failure.SerializeToString()
-            await context.write(outcome)
-        finally:
-            self._forget(request, exchange)
-
-    def _forget(self, request: Request, exchange: Exchange) -> None:
+    def _forget(self, request: Request) -> None:
         self._unanswered -= 1
         self._inference.cancel(request)
-        exchange.release()
 
     def _admit(self, headers: Headers) -> Identity:
         """Before the message is read, so that a stranger cannot make the server hold one."""
         who = self._access.check_user(headers)
         if self._is_stopping:
-            raise _stopping()
-        if len(self._readers) > self._most_streams:
-            raise Unavailable(
-                "Too many streams are open; try again shortly, or raise --max-connections.", code="overloaded"
-            )
+            raise stopping()
         return who
 
     def _submit(
         self, data: bytes, method: str, who: Identity, headers: Headers, context: Context
-    ) -> _Submitted:
+    ) -> Submitted:
         inference, message = self._inference, parse(_Message, data)
         exchange = Exchange(message, len(data), method, who, context, inference.budget)
         request = Request(message.model_name, None, request_id_of(headers), exchange)
@@ -162,13 +113,7 @@ class InferenceCalls:
         return request, exchange
 
 
-async def _refuse(
-    method: str, headers: Headers, error: OpserveError, _: object, context: Context
-) -> NoReturn:
+async def _refuse(method: str, headers: Headers, error: OpserveError, _: object, context: Context) -> bytes:
     request_id, path = request_id_of(headers), f"/{SERVICE}/{method}"
     log_request("gRPC", path, status_of(error), request_id, 0, code=error.code, address=address_of(context))
-    await abort(context, error, request_id)
-
-
-def _stopping() -> Unavailable:
-    return Unavailable("The server is stopping; call again.", code="not_ready")
+    return Failure.of(error).end(context, request_id)

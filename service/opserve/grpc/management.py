@@ -12,8 +12,8 @@ import httpx
 import orjson
 from google.protobuf import json_format
 
-from opserve.errors import OpserveError, unknown_model
-from opserve.grpc.calls import Context, abort, address_of, headers_of, parse, read_one, sending_seconds
+from opserve.errors import OpserveError, status_of, unknown_model
+from opserve.grpc.calls import Context, Failure, address_of, headers_of, parse, read_one, sending_seconds
 from opserve.grpc.definition import message_class
 from opserve.grpc.tensors import parameters_of
 from opserve.http.app import Gate
@@ -78,18 +78,15 @@ class ManagementCalls:
             if route.body:  # before the message, which may hold a model
                 self._access.check_admin(headers)
             asked = parse(message_class(f"{call}Request"), await read_one(context, self._sending_seconds))
-            if call == "ModelReady" and not is_model_name(asked.name):
-                return b""
             status, content = await self._ask(route, asked, headers, address_of(context))
         except OpserveError as error:
-            await abort(context, error, request_id)
+            status, content = status_of(error), error.to_json()
         if status < 400:
-            json_format.ParseDict(
-                {route.field: content} if route.field else content, reply, ignore_unknown_fields=True
-            )
-        elif not (call.endswith("Ready") and status in (404, 503)):  # here "not ready" is an answer
-            await abort(context, OpserveError(content["error"], code=content["code"]), request_id, status)
-        return bytes(reply.SerializeToString())
+            fields = {route.field: content} if route.field else content
+            return bytes(json_format.ParseDict(fields, reply, ignore_unknown_fields=True).SerializeToString())
+        if call.endswith("Ready") and status in (404, 503):  # here "not ready" is an answer
+            return b""
+        return Failure(status, content["code"], content["error"]).end(context, request_id)
 
     async def _ask(self, route: _Route, asked: Any, headers: Headers, address: str) -> tuple[int, Any]:
         body = orjson.dumps(await asyncio.to_thread(route.body, asked)) if route.body else None

@@ -20,7 +20,8 @@ from opserve.http.routes.common import Parts
 from opserve.http.timeouts import KEEP_ALIVE_SECONDS
 from opserve.settings import ServerSettings
 
-_LARGEST_MESSAGE = 2**31 - 1
+_LARGEST_OPTION = 2**31 - 1
+_CALLS_A_CONNECTION = 1024
 _NOT_SUPPORTED = {
     **{
         f"{kind}SharedMemory{action}": "Shared memory is not supported; send tensors in the message."
@@ -66,6 +67,7 @@ async def serve_grpc(parts: Parts, gate: Gate, address: str) -> Callable[[], Awa
         port = server.add_insecure_port(f"{host}:{settings.grpc_port}")
     except RuntimeError:
         raise OpserveError(f"Cannot listen on {host}:{settings.grpc_port}; change --grpc-port.") from None
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
     await server.start()
     log.info("Serving gRPC on %s:%d", host, port)
 
@@ -79,15 +81,24 @@ async def serve_grpc(parts: Parts, gate: Gate, address: str) -> Callable[[], Awa
 
 def _options(settings: ServerSettings) -> list[tuple[str, int]]:
     return [
-        ("grpc.max_receive_message_length", min(settings.max_body_mb << 20, _LARGEST_MESSAGE)),
+        ("grpc.max_receive_message_length", min(settings.max_body_mb << 20, _LARGEST_OPTION)),
         ("grpc.so_reuseport", 0),  # or a second server would silently share the port
         ("grpc.max_allowed_incoming_connections", settings.max_connections),
+        # Beyond the first a client waits. Beyond the others gRPC would cancel calls without a word.
+        ("grpc.max_concurrent_streams", _CALLS_A_CONNECTION),
+        ("grpc.server.max_pending_requests", _LARGEST_OPTION),
+        ("grpc.server.max_pending_requests_hard_limit", _LARGEST_OPTION),
         ("grpc.server_handshake_timeout_ms", round(settings.client_timeout_s * 1000)),
         # Pings find a client that has vanished. A client's own pings are never held against it.
         ("grpc.keepalive_time_ms", KEEP_ALIVE_SECONDS * 1000),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_ping_strikes", 0),
     ]
+
+
+def _is_no_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a client leaves before its reply has been written."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
 def _add_reflection(server: grpc.aio.Server) -> None:

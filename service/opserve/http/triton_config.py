@@ -146,7 +146,7 @@ def _instance_groups(version: Version, given: list[_Message]) -> list[_Message]:
 def _gpu_of(version: Version, provider: str) -> int:
     settings = version.settings
     chosen = (settings.provider_options or {}).get(provider, {}).get("device_id", "")
-    return int(chosen) if chosen.isdecimal() else 0 if settings.names_providers else (*version.gpus, 0)[0]
+    return int(chosen) if chosen.isdecimal() else (*version.gpus_with(settings), 0)[0]
 
 
 def _dynamic_batching(given: _Message, settings: ModelSettings, limit: int) -> _Message:

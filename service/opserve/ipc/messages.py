@@ -189,9 +189,19 @@ class CopyModel:
 
 @dataclass(frozen=True)
 class ReadPorts:
-    """Gives a model's Signature and its opset."""
+    """Gives Ports."""
 
     model: Path
+
+
+@dataclass(frozen=True)
+class Ports:
+    """What an ensemble has to know of a member's file."""
+
+    signature: Signature
+    opset: int
+    labels: Mapping[str, list[str]]
+    defaults: Mapping[str, Any]  # of its small optional inputs, as a spec writes them
 
 
 @dataclass(frozen=True)

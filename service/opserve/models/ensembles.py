@@ -38,7 +38,7 @@ async def build_ensemble(
             members[key] = await _member(supervisor, version, paths[key])
         except OpserveError as error:
             raise _in_step(step, error) from None
-        gpus = gpus or version.gpus
+        gpus = gpus or version.gpus_with(version.settings)
 
     async def path_of(name: str, number: int | None) -> Path:
         return paths[name, number]
@@ -54,10 +54,16 @@ async def build_ensemble(
 
 
 async def _member(supervisor: Supervisor, version: "Version", path: Path) -> Member:
-    signature, opset = await supervisor.read_ports(path)
-    if version.triton and (problems := version.triton.check(signature)):
+    ports = await supervisor.read_ports(path)
+    if version.triton and (problems := version.triton.check(ports.signature)):
         raise InvalidModel(problems[0].message)
-    return Member(complete_tensors(signature, version.triton, merges=True), opset, version.labels)
+    tensors = complete_tensors(ports.signature, version.triton, merges=True)
+    return Member(tensors, ports.opset, {**ports.labels, **(version.settings.labels or {})}, ports.defaults)
+
+
+def passed_on(version: "Version") -> object:
+    """What an ensemble takes from a member's settings."""
+    return version.settings.labels, version.settings.names_providers
 
 
 def _in_step(step: Step, error: OpserveError) -> OpserveError:

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from opserve.errors import InvalidModel, NotFound, OpserveError, Unavailable
-from opserve.models.ensembles import Find, build_ensemble
+from opserve.models.ensembles import Find, build_ensemble, passed_on
 from opserve.models.wanted import FolderSource, Source
 from opserve.store.disk import describe
 from opserve.store.file_watch import FileWatch
@@ -33,7 +33,9 @@ class VersionFiles:
         self.name, self.number = name, number
         # What each name and number in its spec meant at the last build; None for one that was missing.
         self.inlined: dict[tuple[str, int | None], VersionFiles | None] = {}
-        self.members_gpus: tuple[int, ...] = ()  # of an ensemble, at its last build
+        # Of an ensemble, at its last build.
+        self.members_gpus: tuple[int, ...] = ()
+        self.members_settings: dict[tuple[str, int | None], object] = {}
         self.stored: tuple[StoredFile, ...] = () if isinstance(source, FolderSource) else source.files
         self.created = None if isinstance(source, FolderSource) else source.created
         self._context = context
@@ -122,6 +124,8 @@ class VersionFiles:
             self.inlined[name, number] = None
             raise
         self.inlined[name, number] = found.files
+        if isinstance(self._source, FolderSource) and self._source.triton and self._source.triton.steps:
+            self.members_settings[name, number] = passed_on(found)
         if self._is_part_of(found.files):
             through = "" if name == self.name else f" through {name!r}"
             message = f"Model {self.name!r} inlines itself{through}; inline another model."

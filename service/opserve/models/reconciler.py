@@ -13,6 +13,7 @@ from time import monotonic
 
 from opserve.models import policy, room
 from opserve.models.background import Background
+from opserve.models.ensembles import passed_on
 from opserve.models.memory import CHECK_SECONDS, MemoryWatch
 from opserve.models.model import Model
 from opserve.models.states import Mode, ModelStatus, State
@@ -193,6 +194,7 @@ class Reconciler:
                 self._add(model, number, source)
             case policy.Configure(id, settings, folder_settings):
                 model.by_id[id].configure(settings, folder_settings)
+                self._schedule_specs_that_inline(model.name)
             case policy.Reroute(routing):
                 model.route(routing)
             case policy.Load(id):
@@ -277,6 +279,9 @@ class Reconciler:
             current = model.get(number) if model else None
             # A spec that inlines its own model's default changes that by loading, and would loop for ever.
             if (name, number) != (version.name, None) and (current and current.files) is not files:
+                return True
+            taken = version.files.members_settings.get((name, number))
+            if current and taken and taken != passed_on(current):
                 return True
         return False
 

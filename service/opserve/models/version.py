@@ -93,11 +93,6 @@ class Version:
         return {**self.info.get("labels", {}), **(self.settings.labels or {})}
 
     @property
-    def gpus(self) -> tuple[int, ...]:
-        """Those that its Triton configuration asks for."""
-        return (self.triton.gpus or self.files.members_gpus) if self.triton else ()
-
-    @property
     def tensors(self) -> ShownTensors:
         """As the Open Inference Protocol shows them."""
         merges = self.info.get("batching", {}).get("enabled", False)
@@ -117,6 +112,12 @@ class Version:
     @property
     def op_changes(self) -> list[Problem]:
         return changed_ops(recorded_ops(self.source), self._supervisor.ops)
+
+    def gpus_with(self, settings: ModelSettings) -> tuple[int, ...]:
+        """Those that its Triton configuration asks for, unless the settings choose."""
+        if self.triton is None or settings.names_providers:
+            return ()
+        return self.triton.gpus or self.files.members_gpus
 
     def allocate(self, size: int) -> Array:
         """Memory that its worker can read, if it has one. Any thread may ask."""
@@ -150,9 +151,7 @@ class Version:
         starter, options = supervisor or self._supervisor, self.triton.session if self.triton else {}
         try:
             loaded = await self.files.load(
-                lambda path: starter.load(
-                    path, settings, options, plan, () if settings.names_providers else self.gpus
-                )
+                lambda path: starter.load(path, settings, options, plan, self.gpus_with(settings))
             )
         except OpserveError:
             raise

@@ -26,6 +26,7 @@ class Member:
     tensors: ShownTensors
     opset: int
     labels: Mapping[str, Sequence[str]]
+    defaults: Mapping[str, Any]
 
 
 class _Tensor(NamedTuple):
@@ -41,15 +42,31 @@ def ensemble_spec(config: TritonConfig, members: Sequence[Member]) -> tuple[dict
         writer.add(step, member)
     outputs = [tensor.name for tensor in config.outputs]
     labels = {name: writer.labels[name] for name in outputs if name in writer.labels}
+    optional = [each["name"] for each in config.document["input"] if each.get("optional")]
+    defaults = {name: _default_of(name, config.steps, members) for name in optional}
     spec = {
         # ONNX's converter can do more upwards than downwards.
         "opset": max(_OLDEST_OPSET, *(member.opset for member in members)),
         "metadata": {LABELS: json.dumps(labels)} if labels else {},
-        "inputs": [_input(tensor, bool(config.max_batch_size)) for tensor in config.inputs],
+        "inputs": [
+            _input(tensor, bool(config.max_batch_size)) | defaults.get(tensor.name, {})
+            for tensor in config.inputs
+        ],
         "nodes": writer.nodes,
         "outputs": outputs,
     }
     return spec, writer.steps
+
+
+def _default_of(name: str, steps: Sequence[Step], members: Sequence[Member]) -> dict[str, Any]:
+    """In one graph an input has one default, so it stays required unless all who read it have the same."""
+    found = [
+        member.defaults.get(own)
+        for step, member in zip(steps, members, strict=True)
+        for own, ours in step.inputs.items()
+        if ours == name
+    ]
+    return {"default": found[0]} if found and found[0] and found.count(found[0]) == len(found) else {}
 
 
 def _input(tensor: TritonTensor, has_rows: bool) -> dict[str, Any]:

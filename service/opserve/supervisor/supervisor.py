@@ -16,7 +16,6 @@ from typing import Any
 
 import orjson
 
-from opserve.codecs.signature import Signature
 from opserve.errors import InvalidModel, OpserveError, Problem, Unavailable, invalid_model
 from opserve.ipc.messages import (
     Assignment,
@@ -35,6 +34,7 @@ from opserve.ipc.messages import (
     LoadModel,
     Optimize,
     Plan,
+    Ports,
     Progress,
     ReadPorts,
     RunChecks,
@@ -208,10 +208,9 @@ class Supervisor:
         )
         return folder / MODEL_FILE
 
-    async def read_ports(self, model: Path) -> tuple[Signature, int]:
-        """Also gives its opset."""
-        signature, opset = await self._do(ReadPorts(model))
-        return signature, opset
+    async def read_ports(self, model: Path) -> Ports:
+        ports: Ports = await self._do(ReadPorts(model))
+        return ports
 
     async def build(
         self,

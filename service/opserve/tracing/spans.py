@@ -1,5 +1,7 @@
 """Turns finished requests into spans with OpenTelemetry's SDK, and sends them, on the tracer's thread."""
 
+import logging
+import os
 import time
 from collections.abc import Callable
 from importlib import metadata
@@ -30,6 +32,7 @@ class SpanExport:
         self._exporters = [
             _exporter(name.strip()) for name in (variable("OTEL_TRACES_EXPORTER") or "otlp").split(",")
         ]
+        logging.getLogger("opentelemetry.exporter").setLevel(logging.ERROR)  # it warns of every retry
         version = metadata.version("opserve")
         ours = {"service.name": "opserve", "service.version": version, "service.instance.id": replica}
         resource = Resource.create(ours).merge(OTELResourceDetector().detect())
@@ -112,6 +115,9 @@ def _exporter(name: str) -> SpanExporter:
             raise ValueError(
                 f"The OTLP protocol {protocol!r} is not supported; use {' or '.join(_BY_PROTOCOL)}."
             )
+        for key in ("OTEL_EXPORTER_OTLP_COMPRESSION", "OTEL_EXPORTER_OTLP_TRACES_COMPRESSION"):
+            if protocol == "grpc" and variable(key) == "none":
+                del os.environ[key]  # it is the standard's default, yet this exporter refuses it
         name = _BY_PROTOCOL[protocol or "http/protobuf"]
     for found in metadata.entry_points(group="opentelemetry_traces_exporter", name=name):
         return found.load()()  # type: ignore[no-any-return]

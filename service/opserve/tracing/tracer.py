@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from opserve.errors import OpserveError
 from opserve.extras import need
 from opserve.tracing.sampling import Sampler, Trace, is_wanted
 
@@ -106,6 +105,6 @@ def start_tracer(replica: str) -> Tracer | None:
         from opserve.tracing.spans import SpanExport
 
         return Tracer(SpanExport(replica))
-    except (OpserveError, ValueError, OSError) as error:
+    except Exception as error:  # the SDK's errors have no common base
         log.warning("No traces are sent. %s", error)
         return None

@@ -16,6 +16,7 @@ import orjson
 
 from opserve.errors import InvalidModel, OpserveError, Problem, file_fault, invalid_model
 from opserve.graph.catalogue import describe_ops
+from opserve.graph.constants import write_constant
 from opserve.graph.model_files import load_whole, read_model, snapshot
 from opserve.graph.names import name_nodes
 from opserve.graph.spec.convert import build_spec, export_spec
@@ -38,6 +39,7 @@ from opserve.ipc.messages import (
     ListOps,
     LoadModel,
     Optimize,
+    Ports,
     Progress,
     ReadPorts,
     RunChecks,
@@ -51,8 +53,10 @@ from opserve.worker.providers import start_providers
 from opserve.worker.token_counting import COUNTING_THREADS
 from opserve.worker.validation.checks import check_kernels, check_model
 from opserve.worker.validation.kernel_support import with_runnable_types
+from opserve.worker.validation.provenance import read_labels
 
 MAX_INLINED_BYTES = 1 << 30
+_MOST_DEFAULT_BYTES = 64 << 10  # some exporters list every weight as an input
 _UNLIMITED_BYTES = 1 << 60
 
 log = logging.getLogger(__name__)
@@ -128,8 +132,7 @@ def _do(job: Job, scratch: Path, channel: Channel) -> Any:
         case CopyModel(source, folder):
             snapshot(source, folder)
         case ReadPorts(model):
-            checked = check_model(model, allow_kernels=True)  # nothing runs
-            return checked.signature, checked.opsets.get("ai.onnx", 0)
+            return _read_ports(model)
         case BuildSpec():
             _build(job, channel)
         case ExportSpec(model, output):
@@ -147,6 +150,17 @@ def _do(job: Job, scratch: Path, channel: Channel) -> Any:
         case DescribeSpecs():
             return orjson.dumps(spec_schema())
     return None
+
+
+def _read_ports(path: Path) -> Ports:
+    checked = check_model(path, allow_kernels=True)  # nothing runs
+    optional = {port.name for port in checked.signature.inputs if port.optional}
+    defaults = {
+        tensor.name: write_constant(tensor)
+        for tensor in checked.model.graph.initializer
+        if tensor.name in optional and not tensor.external_data and tensor.ByteSize() <= _MOST_DEFAULT_BYTES
+    }
+    return Ports(checked.signature, checked.opsets.get("ai.onnx", 0), read_labels(checked.model), defaults)
 
 
 def _build(job: BuildSpec, channel: Channel) -> None:

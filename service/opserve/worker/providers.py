@@ -32,6 +32,9 @@ _NOISE = re.compile(
 
 def start_providers(job: LoadModel) -> LoadModel:
     """The job with only the providers that start, and with warnings about the others."""
+    for name in job.provider_options.keys() - onnxruntime.get_all_providers():
+        message = f"provider_options names {name[:80]!r}, which no build of the runtime has; correct it."
+        raise invalid_model([Problem("error", "unknown_provider", message)])
     job = _on_configured_gpu(job)
     started, warnings = [], list(job.warnings)
     for at, name in enumerate(job.providers):
