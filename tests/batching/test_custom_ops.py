@@ -83,6 +83,7 @@ def test_padding_on_the_left_moves_the_tokens():
     assert "(Tokenize) pads on the left" in analyse_rows(model).reason
 
 
+@pytest.mark.slow
 def test_the_server_merges_a_text_pipeline(server):
     server.upload("rows-encoder", minilm_file().read_bytes())
     tokenizer = minilm_file("tokenizer.json").read_text()

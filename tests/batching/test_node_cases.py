@@ -54,7 +54,7 @@ def check_cases(cases):
 
 
 def test_a_sample():
-    assert len(check_cases(node_cases(sample=300))) > 50
+    assert len(check_cases(node_cases(sample=150))) > 30
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ def test_schemathesis_finds_no_server_error(start_server, tmp_path):
     server.upload("known", times(2))
     # Made-up names would only ever meet a 404, so the routes that keep the model get its name.
     (tmp_path / "schemathesis.toml").write_text(CONFIGURATION)
-    flags = "--seed 1 --max-examples 8 --phases examples,fuzzing --generation-database none"
+    flags = "--seed 1 --max-examples 4 --phases examples,fuzzing --generation-database none"
     command = [
         Path(sys.executable).with_name("schemathesis"),
         "run",

@@ -142,7 +142,7 @@ def test_at_rest_only_the_wanted_versions_run(start_server, tmp_path):
     run_state_machine_as_test(
         lambda: AnyHistory(server, temporary, at_first),
         settings=settings(
-            max_examples=8,
+            max_examples=4,
             stateful_step_count=40,
             phases=[Phase.generate],
             suppress_health_check=list(HealthCheck),

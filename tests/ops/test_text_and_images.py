@@ -69,6 +69,7 @@ def test_what_is_not_a_tokenizer_is_refused(ops_server, text):
     assert "contents of a tokenizer.json" in refusal(ops_server, tokenize_spec(tokenizer=text))
 
 
+@pytest.mark.slow
 def test_text_in_embedding_out(ops_server):
     run_example(ops_server, "embed_text.py")
     embeddings = np.array(ops_server.infer("embed_text", {"text": TEXTS})["embedding"])

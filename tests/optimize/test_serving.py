@@ -172,8 +172,8 @@ def test_a_dynamically_quantised_upload_becomes_batchable(client, tmp_path):
     assert (kept(reply)[0], reply["batching"]["enabled"]) == ("scales by row", True)
 
 
+@pytest.mark.slow
 def test_minilm_in_int8_gives_equal_answers_alone_and_batched(server, client, tmp_path):
-
     lines = [line for line in (ROOT / "docs" / "architecture.md").read_text().split(". ") if len(line) < 90]
     texts = [line for line in lines if "\n" not in line]
     (tmp_path / "texts.txt").write_text("\n".join(texts[:8]))

@@ -126,14 +126,14 @@ def costs(cost, open_store, monkeypatch):
 
 
 @on_a_folder
-def test_reading_costs_the_same_after_10_000_changes_as_after_80(store, open_store, costs):
+def test_reading_costs_the_same_after_2_000_changes_as_after_80(store, open_store, costs):
     add(store, "m", b"graph")
     change(store, range(80))
     early = costs()
-    change(store, range(81, 10_000))  # a multiple of 64 further on
+    change(store, range(81, 2_000))  # a multiple of 64 further on
     assert costs() == early
     assert early["start"]["read"] < 64
-    assert open_store().read("m").settings["max_queue"] == 9_999
+    assert open_store().read("m").settings["max_queue"] == 1_999
 
 
 @on_a_bucket

@@ -1,5 +1,6 @@
 """The `opserve` command. It runs in the user's process, which `opserve serve` turns into the server."""
 
+import gc
 import importlib
 import sys
 
@@ -31,6 +32,7 @@ _COMMANDS = {
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # at the usual 700, collections take a tenth of the time of the imports
     import typer
 
     from opserve.cli.options import Commands, show_error, show_version

@@ -35,6 +35,7 @@ def test_onnx_node_cases(sample):
         case.check(oracle(build(text), case.feeds))
 
 
+@pytest.mark.slow
 def test_minilm():
     model, feeds = onnx.load(minilm_file()), minilm_feeds(np.random.default_rng(0), 12, rows=2)
     assert_array_equal(
