@@ -49,7 +49,7 @@ race-optimized: dev
 
 # Runs them all, and fails if any missed a target.
 benchmarks: dev
-	status=0; for name in batching overload stalls footprint memory gzip_cost timings_overhead ops specs; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	status=0; for name in batching overload stalls side_work footprint memory gzip_cost timings_overhead ops specs; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 lint: dev
 	$(BIN)/ruff check .
