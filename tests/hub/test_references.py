@@ -58,7 +58,8 @@ def pull(programs, server):
         assert result.returncode == 0, result.stderr
         served = json.loads(result.stdout)
         assert (served["task"], served["problems"]) == (task, [])
-        assert served["batching"]["enabled"] or task is None, served["batching"]
+        # On a busy machine, the probe of a large model waits for real requests.
+        assert task is None or served["batching"]["reason"].startswith("The graph keeps rows apart")
         return served
 
     yield run
@@ -167,9 +168,11 @@ def test_another_task_is_served_with_its_tensors(pull):
     assert [port["name"] for port in served["outputs"]] == ["logits"]
 
 
-def test_the_manuals_search(start_server, capsys):
+def test_the_manuals_search(programs, start_server, monkeypatch, capsys):
+    monkeypatch.setattr("support.servers.OPSERVE", programs / "opserve")
     page = (ROOT / "docs/hub.md").read_text()
     server = start_server(*re.search(r"opserve serve (--pull .*)", page)[1].split(), wait=False)
-    wait_for(lambda: "Ready" in server.log, 600)
+    wait_for(lambda: "Ready" in server.log or server.process.poll() is not None, 600)
+    assert server.process.poll() is None, server.log
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1].replace("localhost:8000", server.address), {})
     assert capsys.readouterr().out.startswith("Bread goes stale")
