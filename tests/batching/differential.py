@@ -20,6 +20,7 @@ from support.models import OPSETS, oracle
 
 _VOCABULARY = ["[PAD]", "a", "b", "c", "d", "nan", "inf", "ninf", "max", "min"]
 _ORDINARY, _POISONS = _VOCABULARY[1:5], _VOCABULARY[5:]
+_MAGNIFY_ROUNDING = {"BitCast", "InstanceNormalization", "MeanVarianceNormalization"}
 TOKENIZER = json.dumps(
     {
         "version": "1.0",
@@ -111,6 +112,8 @@ class Case:
             return g.add("Gather", table, ids)
         for word in _POISONS:
             table[_VOCABULARY.index(word)] = _poison(word, table.dtype)
+        if g.op in _MAGNIFY_ROUNDING:
+            return g.add("Gather", table, ids)
         column = g.add("Reshape", mask, [0, 0, *[1] * len(shape)])
         return _masked(g, g.add("Gather", table, ids), column, table.dtype)
 
@@ -160,7 +163,10 @@ def _masked(g, data, mask, dtype):
     ways.append(lambda: g.add("Mul", g.add(g.either("Div", "Add"), data, weights), weights))
     ways.append(lambda: g.add("Mul", g.add("Div", data, weights), weights))
     after = g.either(*[None] * 8, "Exp", "Tanh", "Neg", "Abs", "Cos", "Log")
-    return g.add(after, g.pick(ways)()) if after else g.pick(ways)()
+    masked = g.pick(ways)()
+    if after == "Log":  # kernels treat a row's own NaN differently in a vector and in the rest after it
+        masked = g.add("Abs", masked)
+    return g.add(after, masked) if after else masked
 
 
 def _sessions(model):
@@ -193,8 +199,8 @@ def check_case(case):
         feeds = merge([first, case.poisoned(word) if word else middle, last], batched)
         for session, alone in runs:
             merged = None
-            # A poisoned row may well fail its batch, and the server then runs the others without it.
-            with contextlib.suppress(*[Exception] if word else []):
+            # Poison or padding may well fail a batch, and the server then runs its requests apart.
+            with contextlib.suppress(*[Exception] if word or case.padded else []):
                 merged = oracle(session, feeds)
             if merged:
                 check_runs(model, claims, feeds, merged, alone)

@@ -50,11 +50,11 @@ class Draft:
     def dims(self, least=1, most=4):
         return list("abcde"[: self.rng.integers(least, most + 1)])
 
-    def size(self, dim):
+    def size(self, dim, least=1):
         """At most one axis is long enough for a kernel's vector loop."""
         if isinstance(dim, str) and dim not in self._sizes:
             long = [] if max(self._sizes.values(), default=0) > 5 else [9, 19]
-            self._sizes[dim] = self.pick([1, 2, 3, 3, 4, 5, *long])
+            self._sizes[dim] = max(least, self.pick([1, 2, 3, 3, 4, 5, *long]))
         return self._sizes.get(dim, dim)
 
     def axis(self, dims, extra=0):

@@ -35,7 +35,7 @@ def test_a_poisoned_row_reaches_no_other(key):
 @each_op(GENERATORS)
 def test_a_long_text_changes_no_other(key):
     if key[1] in IGNORE_PADDING.split():
-        assert check_op(key, GENERATORS[key], 5, 600, padded=True) == 5, "too few were judged batchable"
+        assert check_op(key, GENERATORS[key], 5, 1500, padded=True) == 5, "too few were judged batchable"
     else:
         check_op(key, GENERATORS[key], 1, 4, padded=True)
 
@@ -43,6 +43,12 @@ def test_a_long_text_changes_no_other(key):
 @each_op(REFUSED)
 def test_an_op_that_mixes_rows_is_refused(key):
     assert check_case(Case(key, REFUSED[key], 0, False)) is False
+
+
+@pytest.mark.parametrize(("op", "seed", "padded"), [("Attention", 479, True), ("Pad", 32, False)])
+def test_a_rare_draw_that_mixes_rows_is_refused(op, seed, padded):
+    """A causal Attention with key lengths and padded queries, and a Pad with all axes out of order."""
+    assert check_case(Case(("", op), GENERATORS["", op], seed, padded)) is False
 
 
 def test_a_rule_that_follows_the_definition_is_caught(monkeypatch):

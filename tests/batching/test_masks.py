@@ -30,19 +30,41 @@ POOLINGS = {
 }
 
 
-@pytest.mark.parametrize("pooling", POOLINGS)
-def test_pooling(pooling):
+def with_tokens(nodes, **constants):
     model = parse(
         f"""(string[N] text) => (float[N,1,2] y) {{
             ids, mask = ai.opserve.Tokenize(text)  h = Gather(table, ids)  column = Unsqueeze(mask, two)
-            m = Cast <to=1> (column)  real = Cast <to=9> (column)  {pooling}
+            m = Cast <to=1> (column)  real = Cast <to=9> (column)  {nodes}
         }}""",
         table=np.float32([[number + 1, -number - 1] for number in range(10)]),
         one=[1],
         two=[2],
-        unit=np.float32(1),
-        low=np.float32(-1e9),
+        **constants,
     )
     model.graph.node[0].attribute.append(onnx.helper.make_attribute("tokenizer", TOKENIZER))
+    return model
+
+
+@pytest.mark.parametrize("pooling", POOLINGS)
+def test_pooling(pooling):
+    model = with_tokens(pooling, unit=np.float32(1), low=np.float32(-1e9))
     verdict = analyse_rows(model)
     assert verdict.independent == harmless_with_custom_ops(model, TEXTS) == POOLINGS[pooling], verdict.reason
+
+
+@pytest.mark.parametrize(("length", "independent"), [(1, True), (3, False)])
+def test_a_table_of_positions_that_is_not_cut_to_the_length(length, independent):
+    nodes = "s = Add(h, places)  k = Mul(s, m)  y = ReduceSum(k, one)"
+    model = with_tokens(nodes, places=np.ones((length, 2), np.float32))
+    assert analyse_rows(model).independent == harmless_with_custom_ops(model, TEXTS[:2]) == independent
+
+
+@pytest.mark.parametrize(("fill", "independent"), [(0, True), (1e4, False)])
+def test_padding_that_outweighs_an_attention_mask(fill, independent):
+    nodes = """
+        p = Abs(h)  x = Where(real, p, fill)  keys = Cast <to=6> (mask)
+        a = com.microsoft.MultiHeadAttention <num_heads=1> (p, x, x, "", keys)
+        k = Mul(a, m)  y = ReduceSum(k, one)
+    """
+    model = with_tokens(nodes, fill=np.float32(fill))
+    assert analyse_rows(model).independent == harmless_with_custom_ops(model, TEXTS) == independent

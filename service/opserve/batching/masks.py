@@ -77,6 +77,12 @@ def has_finite_padding(values: Iterable[AbstractValue | None]) -> bool:
     return all(_is_finite(_bounds_of(value).padded) for value in values if value)
 
 
+def may_outweigh_a_mask(value: AbstractValue) -> bool:
+    """Some attention ops mask by adding -10,000 to a score, which is too little beside padding that large."""
+    low, high = _bounds_of(value).padded
+    return _padded_axes(value) > 0 and (high <= -_FAR or low >= _FAR)
+
+
 def never_largest(value: AbstractValue) -> bool:
     bounds = _bounds_of(value)
     return has_no_share(value) or bounds.padded[1] <= bounds.real[0]

@@ -152,6 +152,9 @@ def _broadcast_sizes(first: Size, second: Size) -> Size:
         return second
     check_same_rows((first,), (second,))
     for size, other in ((first, second), (second, first)):
+        # A text that is too short would fail alone, or be spread, and yet fit beside a longer one.
+        if has(size, Kind.PADDED) and isinstance(other, int):
+            raise Mixing("pairs an axis that is padded to the batch's longest row with one of a fixed size")
         if _gives_way(other, size):
             return size
     return derive("broadcast", first, second)

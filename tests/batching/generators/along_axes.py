@@ -117,7 +117,9 @@ def _multiply(g):
     left, right = _factors(g)
     if g.op == "MatMulInteger16":
         return g.call(g.codes(*left, dtype=np.int16), g.codes(*right, dtype=np.int16))
-    return g.call(g.real(*left), g.real(*right))
+    # The runtime's optimiser crashes on some FP16 products that follow a Transpose.
+    dtype = np.promote_types(g.float, np.float32)
+    return g.call(g.real(*left, dtype=dtype), g.real(*right, dtype=dtype))
 
 
 def _multiply_transposed(g):

@@ -63,6 +63,9 @@ def _pool(g):
     if "Global" not in g.op:
         dilates = not g.domain and g.opset >= {"MaxPool": 10, "LpPool": 18}.get(g.op, 19)
         kernel, attributes = _window(g, spatial, dilates)
+        # A window that is larger than the input crashes the runtime.
+        for dim, size, step in zip(spatial, kernel, attributes["dilations"] or [1] * 3, strict=False):
+            g.size(dim, least=(size - 1) * step + 1)
         rounds = g.since(18 if g.op == "LpPool" else 10, g.either(0, 1))
         counts = g.either(0, 1) if "Average" in g.op else None
         attributes |= {"kernel_shape": kernel, "ceil_mode": rounds, "count_include_pad": counts}

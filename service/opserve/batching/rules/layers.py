@@ -6,7 +6,7 @@ These ops define which of their axes is the batch.
 from collections.abc import Sequence
 from functools import partial
 
-from opserve.batching.masks import has_finite_padding
+from opserve.batching.masks import has_finite_padding, may_outweigh_a_mask
 from opserve.batching.sizes import Mixing, Size, derive, floor_divide, fresh, product, varies
 from opserve.batching.step import MICROSOFT, Step, rule_for
 from opserve.batching.values import AbstractValue, Shape, broadcast
@@ -121,7 +121,8 @@ def _attend(step: Step, per_sample: Sequence[int], bias: int, mask: int) -> Shap
     """Checks an attention op's inputs, and returns the query's shape."""
     samples, *rest = step.data(0).dims
     masked = any(step.has(index) and step.data(index).masked for index in (bias, mask))
-    masked &= has_finite_padding(value for index, value in enumerate(step.inputs) if index != bias)
+    others = [value for index, value in enumerate(step.inputs) if value and index != bias]
+    masked &= has_finite_padding(others) and not any(map(may_outweigh_a_mask, others))
     step.across(rest, "attends", maskable=masked)
     for index in filter(step.has, per_sample):
         step.across(step.data(index).dims[1:], "attends", maskable=masked)
@@ -139,6 +140,8 @@ def _caches(samples: Size) -> list[AbstractValue]:
 
 def _attention(step: Step) -> list[AbstractValue]:
     query = _attend(step, (1, 2, 4, 5, 6), bias=3, mask=6)
+    if step.attribute("is_causal") and step.has(6):  # the last query is then lined up with the last key
+        step.across(query[1:], "counts positions from the end")
     width = step.data(2).dims[-1]
     if len(query) == 3:
         width = floor_divide(width * step.attribute("q_num_heads"), step.attribute("kv_num_heads"))

@@ -129,6 +129,9 @@ def _pad(step: Step) -> AbstractValue:
     axes = step.axes(3, len(shape)) or range(len(shape))
     if any(map(varies, pads)):
         raise Mixing("pads by an amount that depends on the batch")
+    # The optimiser moves such a Pad past a Transpose as if its axes were in order, and so pads other ones.
+    if step.varies and any(pads) and len(axes) == len(shape) and list(axes) != sorted(axes):
+        raise Mixing("lists all of its axes out of order, so the runtime may pad the batch axis")
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if (before, after) != (0, 0):
             step.across([shape[axis]], "pads")
