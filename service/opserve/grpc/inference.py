@@ -71,8 +71,7 @@ class InferenceCalls:
                 message = "Too many streams are open; try again shortly, or raise --max-connections."
                 raise Unavailable(message, code="overloaded")
             self._streams.add(stream := Stream(context, self._settings, submit, self._forget))
-            if ended := await stream.answer(ends_at_error=headers.get(b"triton_grpc_error") == b"true"):
-                ended[0].end(context, ended[1])
+            await stream.answer(ends_at_error=headers.get(b"triton_grpc_error") == b"true")
         except OpserveError as error:
             await _refuse(STREAM, headers, error, None, context)
         finally:

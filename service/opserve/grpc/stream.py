@@ -37,15 +37,16 @@ class Stream:
     def stop_reading(self) -> None:
         self._reader.cancel()
 
-    async def answer(self, ends_at_error: bool) -> tuple[Failure, bytes] | None:
-        """Gives the failure of the request that ended it, with its id. Raises for a fault of the stream."""
+    async def answer(self, ends_at_error: bool) -> None:
+        """Raises for a fault of the stream, and not for one of a request."""
         try:
             while submitted := await self._unanswered.get():
                 request, exchange = submitted
                 try:
                     if isinstance(outcome := await exchange.outcome, Failure):
                         if ends_at_error:
-                            return outcome, request.id
+                            outcome.end(self._context, request.id)
+                            return
                         reply = _Reply(error_message=outcome.details, infer_response={"id": exchange.id})
                         outcome = reply.SerializeToString()
                     await self._write(outcome)
@@ -61,7 +62,6 @@ class Stream:
             while not self._unanswered.empty():
                 if submitted := self._unanswered.get_nowait():
                     self._end(*submitted)
-        return None
 
     async def _read(self) -> None:
         while (data := await self._context.read()) is not grpc.aio.EOF:

@@ -91,12 +91,12 @@ class VersionFiles:
 
     async def _make_copy(self, source: FolderSource) -> None:
         """Copies or builds it into a private folder, so that it can load again after its own has changed."""
-        supervisor, self.inlined = self._context.supervisor, {}
+        supervisor, self.inlined, self.members_settings = self._context.supervisor, {}, {}
         folder = await asyncio.to_thread(supervisor.temporary_folder)
         try:
             if source.triton and source.triton.steps:
                 self.members_gpus = await build_ensemble(
-                    supervisor, source.triton, self._find, Path(folder.name)
+                    supervisor, source.triton, self._find_member, Path(folder.name)
                 )
             elif source.version.is_spec:
                 # It may have served since before sizes were checked, so loading it only warns of them.
@@ -116,6 +116,11 @@ class VersionFiles:
     async def _inline(self, name: str, number: int | None) -> Path:
         return await (await self._find(name, number)).files.path()
 
+    async def _find_member(self, name: str, number: int | None) -> "Version":
+        found = await self._find(name, number)
+        self.members_settings[name, number] = passed_on(found)
+        return found
+
     async def _find(self, name: str, number: int | None) -> "Version":
         """It notes what it finds, so that a change there has this version built again."""
         try:
@@ -124,8 +129,6 @@ class VersionFiles:
             self.inlined[name, number] = None
             raise
         self.inlined[name, number] = found.files
-        if isinstance(self._source, FolderSource) and self._source.triton and self._source.triton.steps:
-            self.members_settings[name, number] = passed_on(found)
         if self._is_part_of(found.files):
             through = "" if name == self.name else f" through {name!r}"
             message = f"Model {self.name!r} inlines itself{through}; inline another model."

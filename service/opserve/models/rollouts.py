@@ -25,8 +25,9 @@ def split_warnings(model: Model, default: Version, settings: ModelSettings) -> I
     """Callers write their requests for the default version, whichever answers them."""
     for number, weight in (settings.traffic or {}).items():
         version = model.get(int(number))
-        is_known = weight and version and version.info and default.info
-        if is_known and version and (changes := signature_changes(default.signature, version.signature)):
+        if not (weight and version and version.info and default.info):
+            continue
+        if changes := signature_changes(default.signature, version.signature):
             message = (
                 f"Version {number} has a share of the traffic, and differs from the default, "
                 f"version {default.number}: {changes[0]}. Take it out of the traffic setting."
