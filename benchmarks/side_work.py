@@ -9,6 +9,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import onnx
 
@@ -16,7 +17,7 @@ from harness.load import wrk
 from harness.models import add_home_option, model_file, one_row, rows
 from harness.processes import settle
 from harness.samples import Sample, median, take_turns, worst
-from harness.servers import serving, traffic_for
+from harness.servers import sample, serving, traffic_for
 from harness.targets import Figure, make_parser, no_errors, ratio, run_parts
 from racing.workloads import CONNECTIONS
 from support.servers import Server
@@ -65,15 +66,13 @@ def inspecting(server: Server, model: str, done: list[int]) -> Iterator[None]:
 
 def cost(server: Server, model: str, work: SideWork, connections: int, options: Namespace) -> Figure:
     traffic, done = traffic_for(model, rows(model)), []
-
-    def alone() -> Sample:
-        settle(server.process.pid)
-        return wrk(server.url, traffic, connections, options.seconds)
+    alone = partial(sample, server, traffic, connections, options.seconds)
 
     def beside() -> Sample:
-        settle(server.process.pid)
         with work(server, model, done):
-            return wrk(server.url, traffic, connections, options.seconds)
+            result = wrk(server.url, traffic, connections, options.seconds)
+        settle(server.process.pid)  # only now, since the work keeps the server busy
+        return result
 
     alone()  # warms up
     quiet, busy = take_turns({"alone": alone, "beside": beside}, options.rounds).values()

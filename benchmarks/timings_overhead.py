@@ -58,8 +58,10 @@ def variables(options: Namespace, stack: ExitStack) -> dict[str, dict[str, str]]
 
 
 def with_parents(traffic: Traffic, flags: str) -> Traffic:
-    parents = ({"traceparent": f"00-{new_id()}-{new_id()[:16]}-{flags}"} for _ in traffic.requests)
-    return Traffic(replace(each, headers={**each.headers, **next(parents)}) for each in traffic.requests)
+    return Traffic(
+        replace(each, headers={**each.headers, "traceparent": f"00-{new_id()}-{new_id()[:16]}-{flags}"})
+        for each in traffic.requests
+    )
 
 
 def one_pair(model: str, traffic: Traffic, turn: int, options: Namespace) -> tuple[float, float]:
