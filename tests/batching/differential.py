@@ -21,6 +21,7 @@ from support.models import OPSETS, oracle
 _VOCABULARY = ["[PAD]", "a", "b", "c", "d", "nan", "inf", "ninf", "max", "min"]
 _ORDINARY, _POISONS = _VOCABULARY[1:5], _VOCABULARY[5:]
 _MAGNIFY_ROUNDING = {"BitCast", "InstanceNormalization", "MeanVarianceNormalization"}
+_REFUSE_NAN = {"Binarizer"}  # which a wrong mask can leave in the padding
 TOKENIZER = json.dumps(
     {
         "version": "1.0",
@@ -195,12 +196,13 @@ def check_case(case):
     except Exception as error:
         case.error = error
         return None
+    padding_may_fail = case.padded and case.draft.op in _REFUSE_NAN
     for word in (None, *_POISONS):
         feeds = merge([first, case.poisoned(word) if word else middle, last], batched)
         for session, alone in runs:
             merged = None
             # Poison or padding may well fail a batch, and the server then runs its requests apart.
-            with contextlib.suppress(*[Exception] if word or case.padded else []):
+            with contextlib.suppress(*[Exception] if word or padding_may_fail else []):
                 merged = oracle(session, feeds)
             if merged:
                 check_runs(model, claims, feeds, merged, alone)
